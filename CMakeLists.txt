@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 4.1)
+project(moe4 VERSION 0.1.0 LANGUAGES CXX)
+
+option(MOE4_CUDA "Build the CUDA backends" ON)
+option(MOE4_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(cmake/Dependencies.cmake)
+
+# What the library, the command, the binding and the tests all compile with.
+add_library(moe4_internal INTERFACE)
+target_include_directories(moe4_internal INTERFACE include src)
+target_link_libraries(moe4_internal INTERFACE fmt::fmt-header-only Threads::Threads)
+target_compile_options(moe4_internal INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd>)
+
+add_library(moe4 SHARED)
+add_library(moe4::moe4 ALIAS moe4)
+target_include_directories(moe4 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(moe4 PUBLIC cxx_std_20)
+target_link_libraries(moe4 PRIVATE moe4_internal nlohmann_json::nlohmann_json)
+target_link_options(moe4 PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
+
+# Adds every .cpp of the named folders, so that a new file needs no entry here.
+function(moe4_add_folders target)
+  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  target_sources(${target} PRIVATE ${sources})
+endfunction()
+
+moe4_add_folders(moe4 src/format src/checkpoint src/layer src/tuning src/device src/backends
+                 src/backends/reference)
+
+if(MOE4_CUDA)
+  include(cmake/Cuda.cmake)
+  add_subdirectory(src/backends/cuda)
+endif()
+
+if(MOE4_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
