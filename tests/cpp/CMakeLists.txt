@@ -8,3 +8,5 @@ target_link_libraries(moe4_tests PRIVATE moe4 moe4_internal nlohmann_json::nlohm
 # The fetched GoogleTest needs the C++ runtime that came with it.
 target_link_directories(moe4_tests PRIVATE ${PROJECT_BINARY_DIR}/dependencies/lib)
 gtest_discover_tests(moe4_tests DISCOVERY_MODE PRE_TEST)
+
+add_subdirectory(conformance)
