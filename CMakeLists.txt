@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 4.1)
 project(moe4 VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOE4_CUDA "Build the CUDA backends" ON)
+option(MOE4_PYTHON "Build the Python package" ON)
 option(MOE4_TESTS "Build the C++ tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -13,18 +14,25 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+# The build lays its products out as the wheel does, so that PYTHONPATH=<build>/python works.
+set(MOE4_TREE ${PROJECT_BINARY_DIR}/python/moe4)
+set(CMAKE_INSTALL_LIBDIR lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
 include(cmake/Dependencies.cmake)
 
 # What the library, the command, the binding and the tests all compile with.
 add_library(moe4_internal INTERFACE)
 target_include_directories(moe4_internal INTERFACE include src)
 target_link_libraries(moe4_internal INTERFACE fmt::fmt-header-only Threads::Threads)
+target_compile_definitions(moe4_internal INTERFACE MOE4_VERSION="${PROJECT_VERSION}")
 target_compile_options(moe4_internal INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd>)
 
 add_library(moe4 SHARED)
 add_library(moe4::moe4 ALIAS moe4)
 target_include_directories(moe4 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set_target_properties(moe4 PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${MOE4_TREE}/lib)
 target_compile_features(moe4 PUBLIC cxx_std_20)
 target_link_libraries(moe4 PRIVATE moe4_internal nlohmann_json::nlohmann_json)
 target_link_options(moe4 PRIVATE
@@ -43,6 +51,12 @@ moe4_add_folders(moe4 src/format src/checkpoint src/layer src/tuning src/device 
 if(MOE4_CUDA)
   include(cmake/Cuda.cmake)
   add_subdirectory(src/backends/cuda)
+endif()
+
+install(TARGETS moe4)
+
+if(MOE4_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(MOE4_TESTS)

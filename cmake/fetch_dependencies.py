@@ -8,6 +8,7 @@ import rattler
 PACKAGES = [
     "cli11 ==2.7.2",
     "cutlass ==4.3.5",
+    "dlpack ==1.3",
     "fmt ==12.2.0",
     "gtest ==1.17.0",
     "libhwy ==1.4.0",

@@ -52,6 +52,9 @@ struct CallContext {
 
 enum class TacticOrigin { untuned, tuned, nearest };
 
+/// "default", "tuned" or "nearest".
+std::string_view to_string(TacticOrigin origin);
+
 struct TacticChoice {
   std::string name;
   TacticOrigin origin = TacticOrigin::untuned;

@@ -51,6 +51,9 @@ class Layer {
   /// `source` gives whole experts; ids of other ranks are skipped.
   void update(const ExpertSource& source, std::span<const int> ids, Stream stream = nullptr);
 
+  /// Also replaces the router, if `weights` has one. Bad weights change nothing.
+  void update(const LayerWeights& weights, std::span<const int> ids, Stream stream = nullptr);
+
  private:
   LayerSpec spec_;
   Shard tp_;

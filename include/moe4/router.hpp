@@ -31,6 +31,9 @@ class Router {
   /// Replaces the weights in place by others of the same shapes and types.
   void update(const RouterWeights& weights, Stream stream = nullptr);
 
+  /// Throws if update would, and changes nothing.
+  void validate_update(const RouterWeights& weights, Stream stream = nullptr) const;
+
  private:
   struct State;
   std::shared_ptr<State> state_;

@@ -83,6 +83,17 @@ void Layer::update(const ExpertSource& source, std::span<const int> ids, Stream 
   engine_.pack(shard, rows, experts_.weights, stream, id_of_row);
 }
 
+void Layer::update(const LayerWeights& weights, std::span<const int> ids, Stream stream) {
+  require(weights.spec == spec_, "the new weights have another spec than the layer's");
+  const RouterWeights& router = weights.router;
+  const bool has_router = router.weight.present() || router.input_scale.present() ||
+                          router.logit_bias.present() || router.selection_bias.present() ||
+                          router.expert_scale.present() || router.token_experts.present();
+  if (has_router) router_.validate_update(router, stream);
+  update(weights.expert, ids, stream);
+  if (has_router) router_.update(router, stream);
+}
+
 size_t Layer::scratch_bytes(int64_t tokens) const {
   expect_token_count(tokens);
   return RoutedScratch(*this, tokens, nullptr).arena.bytes();

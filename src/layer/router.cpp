@@ -122,6 +122,14 @@ struct Router::State {
   Memory memory;
   PackedRouter packed;
 
+  HostRouter read_replacement(const RouterWeights& weights, Stream stream) const {
+    HostRouter host = read_router(engine.spec(), weights, stream);
+    Arena arena(memory.get());
+    require(host.width == width && lay_out(engine.spec(), host, arena, kOnlyMeasure) == packed,
+            "the new router has other tensors, shapes or types than the one that it replaces");
+    return host;
+  }
+
   void upload(const HostRouter& host, Stream stream) {
     Arena arena(memory.get());
     packed = lay_out(engine.spec(), host, arena, [&](void* to, std::span<const std::byte> array) {
@@ -141,12 +149,11 @@ Router::Router(const Engine& engine, const RouterWeights& weights, const Allocat
 }
 
 void Router::update(const RouterWeights& weights, Stream stream) {
-  const HostRouter host = read_router(state_->engine.spec(), weights, stream);
-  Arena arena(state_->memory.get());
-  require(host.width == state_->width &&
-              lay_out(state_->engine.spec(), host, arena, kOnlyMeasure) == state_->packed,
-          "the new router has other tensors, shapes or types than the one that it replaces");
-  state_->upload(host, stream);
+  state_->upload(state_->read_replacement(weights, stream), stream);
+}
+
+void Router::validate_update(const RouterWeights& weights, Stream stream) const {
+  state_->read_replacement(weights, stream);
 }
 
 int Router::input_width() const { return state_->width; }

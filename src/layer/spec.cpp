@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "fail.hpp"
-#include "moe4/matrix.hpp"
+#include "moe4/engine.hpp"
 
 namespace moe4 {
 namespace {
@@ -28,6 +28,9 @@ constexpr Names<3> names_of(Scoring /*tag*/) {
 }
 constexpr Names<7> names_of(DType /*tag*/) {
   return {"dtype", {"uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}};
+}
+constexpr Names<3> names_of(TacticOrigin /*tag*/) {
+  return {"origin", {"default", "tuned", "nearest"}};
 }
 
 template <class Enum>
@@ -88,6 +91,7 @@ std::string_view to_string(Precision value) { return name_of(value); }
 std::string_view to_string(ActivationKind value) { return name_of(value); }
 std::string_view to_string(Scoring value) { return name_of(value); }
 std::string_view to_string(DType dtype) { return name_of(dtype); }
+std::string_view to_string(TacticOrigin origin) { return name_of(origin); }
 
 template <class Enum>
 Enum parse(std::string_view name) {

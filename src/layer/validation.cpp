@@ -65,6 +65,7 @@ void expect(std::string_view name, const Matrix& matrix, int64_t rows, int64_t c
 }
 
 void expect_contiguous(std::string_view name, const Matrix& matrix) {
+  if (matrix.rows == 0) return;
   require((matrix.columns <= 1 || matrix.column_stride == 1) &&
               (matrix.rows <= 1 || matrix.row_stride == matrix.columns),
           "{} has strides [{}, {}], but must be contiguous", name, matrix.row_stride,
@@ -78,6 +79,7 @@ void expect_token_count(int64_t tokens) {
 
 void expect_apart(const NamedMatrix& output, std::initializer_list<NamedMatrix> others) {
   const Matrix& out = output.matrix;
+  if (out.rows == 0) return;  // NumPy gives an empty array strides of 0.
   const int64_t down = std::abs(out.row_stride);
   const int64_t across = std::abs(out.column_stride);
   const bool by_rows =
