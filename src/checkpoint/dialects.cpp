@@ -1,0 +1,137 @@
+#include "checkpoint/dialects.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "checkpoint/families.hpp"
+#include "checkpoint/file.hpp"
+
+namespace moe4 {
+namespace {
+
+constexpr auto kModelOptAlgorithms = std::to_array<std::pair<std::string_view, Dialect>>({
+    {"NVFP4", {"modelopt", Format::nvfp4}},
+    {"W4A16_NVFP4", {"modelopt", Format::nvfp4}},
+    {"NVFP4_AWQ", {"modelopt", Format::nvfp4}},
+    {"W4A8_NVFP4_FP8", {"modelopt", Format::nvfp4, false}},
+    {"MXFP4", {"modelopt", Format::mxfp4}},
+    {"W4A16_MXFP4", {"modelopt", Format::mxfp4}},
+    {"W4A8_MXFP4_FP8", {"modelopt", Format::mxfp4}},
+});
+
+/// Calls visit(key, member) for each member of an object that may be absent.
+template <class Visit>
+void for_each_member(const Setting& object, Visit visit) {
+  if (!object) return;
+  if (!object.json().is_object()) object.refuse("must be an object");
+  for (const auto& item : object.json().items()) visit(item.key(), object[item.key()]);
+}
+
+Dialect read_modelopt(const Setting& quantization) {
+  const Setting algorithm = quantization["quant_algo"];
+  std::set<std::string_view> used;
+  for_each_member(quantization["quantized_layers"],
+                  [&](std::string_view name, const Setting& entry) {
+                    if (name.find(".experts") != std::string_view::npos)
+                      used.insert(entry["quant_algo"].text());
+                  });
+  if (algorithm.text() != "MIXED_PRECISION") used = {algorithm.text()};
+  for (auto [name, dialect] : kModelOptAlgorithms) {
+    if (used.contains("W4A8_NVFP4_FP8")) dialect.fp4_input_scales = false;
+    if (used.contains(name)) return dialect;
+  }
+  algorithm.refuse(fmt::format("moe4 needs NVFP4 or MXFP4 experts, and these are {}", used));
+}
+
+/// Transforms of the weights alone are already folded in.
+void refuse_online_transforms(const Setting& transforms) {
+  for_each_member(transforms["config_groups"], [](std::string_view /*name*/, const Setting& group) {
+    for (const Setting& use : group["apply"].items()) {
+      const Setting location = use["location"];
+      if (location.text() == "input" || location.text() == "output") {
+        location.refuse("moe4 does not transform activations");
+      }
+    }
+  });
+}
+
+Dialect read_compressed_tensors(const Setting& quantization) {
+  refuse_online_transforms(quantization["transform_config"]);
+  std::set<std::string> found;
+  std::optional<Format> format;
+  for_each_member(quantization["config_groups"],
+                  [&](std::string_view /*name*/, const Setting& group) {
+                    const Setting weights = group["weights"];
+                    const bool floating = weights["type"].text() == "float";
+                    const int bits = weights["num_bits"].count(0);
+                    if (weights) found.insert(fmt::format("{}{}", floating ? "FP" : "INT", bits));
+                    if (!floating || bits != 4) return;
+                    const Setting size = weights["group_size"];
+                    if (size.count() != 16 && size.count() != 32)
+                      size.refuse("FP4 blocks are of 16 or 32");
+                    if (!weights["symmetric"].flag(true))
+                      weights["symmetric"].refuse("FP4 has no zero point");
+                    format = size.count() == 16 ? Format::nvfp4 : Format::mxfp4;
+                  });
+  if (!format) {
+    quantization["format"].refuse(fmt::format(
+        "moe4 needs NVFP4 or MXFP4 experts, and these weights are {}", fmt::join(found, " and ")));
+  }
+  return {"compressed-tensors", *format};
+}
+
+Dialect read_quark(const Setting& quantization) {
+  for (const Setting& step : quantization["algo_config"].items()) {
+    for (const char* key : {"online_r1_rotation", "r4"}) {
+      if (step[key].flag(false)) step[key].refuse("moe4 does not rotate activations");
+    }
+  }
+  const auto is_mxfp4 = [](const Setting& weight) {
+    return weight.json().is_object() && weight["dtype"].text() == "fp4" &&
+           weight["group_size"].count(0) == 32 && weight["scale_format"].text() == "e8m0";
+  };
+  const Setting weight = quantization["global_quant_config"]["weight"];
+  bool found = is_mxfp4(weight);
+  for_each_member(quantization["layer_quant_config"],
+                  [&](std::string_view /*name*/, const Setting& layer) {
+                    found = found || is_mxfp4(layer["weight"]);
+                  });
+  if (!found) {
+    (weight.json().is_object() && weight["dtype"].text() != "fp4" ? weight["dtype"] : weight)
+        .refuse("moe4 reads only Quark's MXFP4: fp4 in groups of 32, with e8m0 scales");
+  }
+  return {"quark"};
+}
+
+}  // namespace
+
+Dialect read_dialect(const Setting& config, const Setting& modelopt) {
+  if (is_original_gpt_oss(config)) return {"gpt-oss-original"};
+  const Setting text = text_config(config);
+  const Setting quantization = config["quantization_config"].or_else(text["quantization_config"]);
+  const Setting method = quantization["quant_method"];
+  if (method.text() == "compressed-tensors") return read_compressed_tensors(quantization);
+  if (method.text() == "quark") return read_quark(quantization);
+  // A re-export keeps the keys of the model that it came from, so ModelOpt's own come first.
+  for (const Setting& place : {modelopt["quantization"], modelopt, quantization}) {
+    if (place["quant_algo"]) return read_modelopt(place);
+  }
+  if (method.text() == "mxfp4") return {"gpt-oss"};
+  if (quantization["expert_dtype"].or_else(text["expert_dtype"]).text() == "fp4" ||
+      quantization["store_dtype"].text() == "mxfp4") {
+    return {"deepseek-v4"};
+  }
+  if (!quantization) {
+    refuse(config.file(),
+           "has no quantization_config, and no hf_quant_config.json is beside it: the model is "
+           "unquantised, but moe4 needs NVFP4 or MXFP4 experts");
+  }
+  method.refuse(
+      "moe4 needs NVFP4 or MXFP4 experts: mxfp4, modelopt, compressed-tensors, quark, or fp8 with "
+      "expert_dtype fp4");
+}
+
+}  // namespace moe4
