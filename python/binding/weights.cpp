@@ -13,10 +13,6 @@
 #include "records.hpp"
 #include "tensors.hpp"
 
-// Until the checkpoint reader is in the library.
-asm(".weak _ZNK4moe410Checkpoint5layerEi, _ZNK4moe410Checkpoint4infoEv, "
-    "_ZN4moe410CheckpointC1ERKNSt10filesystem7__cxx114pathE");
-
 namespace moe4::binding {
 namespace {
 
@@ -101,6 +97,7 @@ nb::dict describe_checkpoint(const Checkpoint& checkpoint) {
   fields["router_input"] = info.router_input;
   fields["moe_layers"] = info.moe_layers;
   fields["hash_layers"] = info.hash_layers;
+  fields["present_layers"] = info.present_layers;
   fields["bytes"] = info.bytes;
   return fields;
 }

@@ -104,15 +104,22 @@ class Checkpoint:
 
     family: str
     dialect: str
-    spec: LayerSpec  # Of the first of `moe_layers`.
+    spec: LayerSpec  # Of the first layer present.
     router_input: int  # The router's input width.
     moe_layers: list[int]
     hash_layers: list[int]  # Those that route by token id.
+    present_layers: list[int]  # Those whose files are here.
     bytes: int  # The codes and block scales of all the MoE layers.
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._native = _native.Checkpoint(os.path.expanduser(path))
+
+    def __getattr__(self, name: str) -> Any:
+        # The fields cost a look at every shard's header, which loading one layer does not need.
+        if name not in Checkpoint.__annotations__:
+            raise AttributeError(name)
         vars(self).update(self._native.info())
+        return vars(self)[name]
 
     def layer(self, index: int) -> Weights:
         """Views of one MoE layer in the mapped files. Only its own files need to exist."""
