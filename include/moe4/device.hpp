@@ -26,7 +26,7 @@ struct DeviceInfo {
   Device device;
   std::string name;
   int capability = 0;        ///< 90 for SM 9.0; 0 for a CPU.
-  int multiprocessors = 0;   ///< Kernels size their grids to this.
+  int multiprocessors = 0;   ///< Kernels size their grids to this; on a CPU, their threads.
   size_t shared_memory = 0;  ///< The most that one block may use.
   size_t memory = 0;
   size_t l2_cache = 0;

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "device/platform.hpp"
+#include "device/processors.hpp"
 #include "fail.hpp"
 #include "portable.hpp"
 
@@ -17,6 +18,7 @@ class HostPlatform final : public Platform {
 
   [[nodiscard]] DeviceInfo describe(int /*device*/) const override {
     return {.name = "the CPU",
+            .multiprocessors = cpu_threads(),
             .memory = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
   }
 
