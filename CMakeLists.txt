@@ -48,6 +48,8 @@ endfunction()
 moe4_add_folders(moe4 src/format src/checkpoint src/layer src/tuning src/device src/backends
                  src/backends/reference)
 
+add_subdirectory(src/backends/cpu)
+
 if(MOE4_CUDA)
   include(cmake/Cuda.cmake)
   add_subdirectory(src/backends/cuda)
@@ -62,4 +64,8 @@ endif()
 if(MOE4_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+endif()
+
+if(DEFINED ggml_ROOT)
+  add_subdirectory(bench/cpu)
 endif()

@@ -3,13 +3,14 @@
 #include <algorithm>
 
 #include "backends/backend.hpp"
+#include "backends/cpu/cpu.hpp"
 #include "backends/reference/reference.hpp"
 #include "fail.hpp"
 
 namespace moe4 {
 
 std::span<const Backend* const> all_backends() {
-  static const std::vector<const Backend*> backends{&reference_backend()};
+  static const std::vector<const Backend*> backends{&cpu_backend(), &reference_backend()};
   return backends;
 }
 

@@ -57,8 +57,8 @@ MOE4_HOST_DEVICE Real activate(const Activation& activation, Real gate, Real up)
     const Real twice_z = gate * (Real(1.5957691216057308) + Real(0.0713548162726) * gate * gate);
     return gate * sigmoid(twice_z) * up;
   } else if constexpr (kKind == ActivationKind::situ) {
-    return alpha * std::tanh(gate * (1 / alpha)) * sigmoid(gate) * beta *
-           std::tanh(up * (1 / beta));
+    using std::tanh;
+    return alpha * tanh(gate * (1 / alpha)) * sigmoid(gate) * beta * tanh(up * (1 / beta));
   } else {
     up = at_least(up, Real(0));
     return up * up;

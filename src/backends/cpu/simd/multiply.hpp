@@ -1,0 +1,132 @@
+// One panel times one team's activations, in vector registers.
+
+/// A panel's blocks, a team's activations, and where their product goes: [slots][kPanelRows].
+struct Product {
+  const uint8_t* blocks;
+  int columns;
+  const Word* activations;
+  int slots;
+  float* sums;
+};
+
+/// One chunk of a panel as the multiply-adds take it: [word][row]. It stays in the L1 cache.
+struct alignas(64) DecodedChunk {
+  std::array<Word, size_t{kChunkWords} * kPanelRows> words;
+
+  Word* at(int64_t word, int64_t row) { return words.data() + word * kPanelRows + row; }
+};
+
+/// Calls body(chunk, first) for each chunk of a product's columns.
+template <class Arithmetic, Format kFormat, class Body>
+HWY_INLINE void for_each_chunk(Product product, Body body) {
+  constexpr int kColumns = kChunkWords * Arithmetic::kWordColumns;
+  const int columns = product.columns;
+  for (int done = 0; done < columns; done += kColumns) {
+    product.columns = std::min(kColumns, columns - done);
+    body(product, done == 0);
+    product.blocks += bytes_of_columns(kFormat, kColumns);
+    product.activations += int64_t{product.slots} * kChunkWords;
+  }
+}
+
+/// The sums of kVectors vectors of rows for kSlots slots.
+template <class Arithmetic, int kVectors, int kSlots>
+class Tile {
+ public:
+  HWY_INLINE Tile(float* home, bool from_zero) : home_(home) {
+    MOE4_UNROLL
+    for (int i = 0; i < kVectors * kSlots; ++i) {
+      sums_[i] = from_zero ? hn::Zero(kFloats) : hn::Load(kFloats, address(i));
+    }
+  }
+
+  HWY_INLINE void add(int vector, int slot, Words weights, Words activation) {
+    Floats& sum = sums_[slot * kVectors + vector];
+    sum = Arithmetic::multiply_add(weights, activation, sum);
+  }
+
+  HWY_INLINE void store() const {
+    MOE4_UNROLL
+    for (int i = 0; i < kVectors * kSlots; ++i) hn::Store(sums_[i], kFloats, address(i));
+  }
+
+ private:
+  [[nodiscard]] HWY_INLINE float* address(int64_t i) const {
+    return home_ + i / kVectors * kPanelRows + i % kVectors * kLanes;
+  }
+
+  float* home_;
+  Floats sums_[kVectors * kSlots];  // NOLINT(*-avoid-c-arrays): std::array loses their alignment.
+};
+
+/// The first few slots of a team multiply weights as they are decoded, which is all that a small
+/// team needs. For a larger team the weights are kept, and the other slots take them in full tiles.
+/// Either way a slot's sums take the same steps, so its bits do not depend on its team.
+template <class ArithmeticType>
+class VectorMultiplier {
+ public:
+  using Arithmetic = ArithmeticType;
+
+  explicit VectorMultiplier(int /*slots*/) {}
+
+  template <Format kFormat>
+  void multiply(const Product& product) {
+    const int leading = (product.slots - 1) % kTileSlots + 1;
+    constexpr auto kCounts = std::make_integer_sequence<int, kTileSlots>();
+    const auto lead = product.slots > kTileSlots ? leaders<kFormat, true>(kCounts)[leading - 1]
+                                                 : leaders<kFormat, false>(kCounts)[leading - 1];
+    for_each_chunk<Arithmetic, kFormat>(product, [&](const Product& chunk, bool first) HWY_ATTR {
+      lead(chunk, first, decoded_);
+      for (int slot = leading; slot < chunk.slots; slot += kTileSlots) follow(chunk, first, slot);
+    });
+  }
+
+ private:
+  static constexpr int kTileSlots = 6;
+  static constexpr int kTileVectors = HWY_REGISTERS / 8;
+
+  template <Format kFormat, bool kKeep, int... kIndices>
+  static constexpr auto leaders(std::integer_sequence<int, kIndices...> /*indices*/) {
+    return std::array{&lead<kFormat, kKeep, kIndices + 1>...};
+  }
+
+  template <Format kFormat, bool kKeep, int kSlots>
+  static void lead(const Product& chunk, bool first, DecodedChunk& decoded) {
+    // Fewer sums than this would wait for each other.
+    constexpr int kVectors = kSlots == 1 ? 4 : kTileVectors;
+    const Word* HWY_RESTRICT activations = chunk.activations;
+    for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
+      Tile<Arithmetic, kVectors, kSlots> tile(chunk.sums + row, first);
+      decode<Arithmetic, kFormat, kVectors>(
+          chunk.blocks, row, chunk.columns, [&](int64_t word, int v, Words weights) MOE4_LAMBDA {
+            if constexpr (kKeep) hn::Store(weights, kWords, decoded.at(word, row + v * kLanes));
+            MOE4_UNROLL
+            for (int64_t slot = 0; slot < kSlots; ++slot) {
+              tile.add(v, slot, weights, hn::Set(kWords, activations[slot * kChunkWords + word]));
+            }
+          });
+      tile.store();
+    }
+  }
+
+  HWY_INLINE void follow(const Product& chunk, bool first, int64_t first_slot) {
+    const Word* activations = chunk.activations + first_slot * kChunkWords;
+    for (int row = 0; row < kPanelRows; row += kTileVectors * kLanes) {
+      Tile<Arithmetic, kTileVectors, kTileSlots> tile(chunk.sums + first_slot * kPanelRows + row,
+                                                      first);
+      for (int64_t word = 0; word < chunk.columns / Arithmetic::kWordColumns; ++word) {
+        MOE4_UNROLL
+        for (int64_t slot = 0; slot < kTileSlots; ++slot) {
+          const Words activation = hn::Set(kWords, activations[slot * kChunkWords + word]);
+          MOE4_UNROLL
+          for (int v = 0; v < kTileVectors; ++v) {
+            tile.add(v, slot, hn::Load(kWords, decoded_.at(word, row + v * kLanes)), activation);
+          }
+        }
+      }
+      tile.store();
+    }
+  }
+
+  DecodedChunk decoded_;
+};
