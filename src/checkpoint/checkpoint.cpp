@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/dialects.hpp"
 #include "checkpoint/experts.hpp"
 #include "checkpoint/gguf_config.hpp"
 #include "checkpoint/routers.hpp"
@@ -56,7 +57,7 @@ struct Checkpoint::State {
     }
     const std::shared_ptr<const TensorStore> store = tensors();
     LayerTensors found(*store, index);
-    LayerWeights weights = read_experts(found, model, dialect, store);
+    LayerWeights weights = read_experts(found, model, store);
     weights.router = read_router(found, model, model.layers[index], store);
     return weights;
   }

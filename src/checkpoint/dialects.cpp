@@ -12,14 +12,14 @@
 namespace moe4 {
 namespace {
 
-constexpr auto kModelOptAlgorithms = std::to_array<std::pair<std::string_view, Dialect>>({
-    {"NVFP4", {"modelopt", Format::nvfp4}},
-    {"W4A16_NVFP4", {"modelopt", Format::nvfp4}},
-    {"NVFP4_AWQ", {"modelopt", Format::nvfp4}},
-    {"W4A8_NVFP4_FP8", {"modelopt", Format::nvfp4, false}},
-    {"MXFP4", {"modelopt", Format::mxfp4}},
-    {"W4A16_MXFP4", {"modelopt", Format::mxfp4}},
-    {"W4A8_MXFP4_FP8", {"modelopt", Format::mxfp4}},
+constexpr auto kModelOptAlgorithms = std::to_array<std::pair<std::string_view, Format>>({
+    {"NVFP4", Format::nvfp4},
+    {"W4A16_NVFP4", Format::nvfp4},
+    {"NVFP4_AWQ", Format::nvfp4},
+    {"W4A8_NVFP4_FP8", Format::nvfp4},
+    {"MXFP4", Format::mxfp4},
+    {"W4A16_MXFP4", Format::mxfp4},
+    {"W4A8_MXFP4_FP8", Format::mxfp4},
 });
 
 /// Calls visit(key, member) for each member of an object that may be absent.
@@ -39,9 +39,8 @@ Dialect read_modelopt(const Setting& quantization) {
                       used.insert(entry["quant_algo"].text());
                   });
   if (algorithm.text() != "MIXED_PRECISION") used = {algorithm.text()};
-  for (auto [name, dialect] : kModelOptAlgorithms) {
-    if (used.contains("W4A8_NVFP4_FP8")) dialect.fp4_input_scales = false;
-    if (used.contains(name)) return dialect;
+  for (const auto& [name, format] : kModelOptAlgorithms) {
+    if (used.contains(name)) return {"modelopt", format};
   }
   algorithm.refuse(fmt::format("moe4 needs NVFP4 or MXFP4 experts, and these are {}", used));
 }

@@ -13,7 +13,6 @@ namespace moe4 {
 struct Dialect {
   std::string_view name;
   Format format = Format::mxfp4;
-  bool fp4_input_scales = true;  ///< False if the stored activation scales are for FP8.
 };
 
 /// Refuses a model that has no FP4 weights, or that needs more than its weights to be right.

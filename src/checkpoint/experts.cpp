@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "checkpoint/gguf.hpp"
+#include "checkpoint/owner.hpp"
 #include "format/elements.hpp"
 
 namespace moe4 {
@@ -127,12 +128,33 @@ Fp4Matrix slice_rows(Fp4Matrix matrix, int64_t first, int64_t count, int64_t ste
   return matrix;
 }
 
+/// ModelOpt's W4A8 NVFP4 has a scale for every 32 weights, and activation scales meant for FP8.
+bool has_wide_blocks(const Fp4Matrix& nvfp4) {
+  return nvfp4.scales.present() && nvfp4.codes.columns == nvfp4.scales.columns * 16;
+}
+
+/// Gives both halves of each wide block its scale, which is exact.
+ExpertWeights split_wide_blocks(ExpertWeights weights) {
+  for (Fp4Matrix* matrix : {&weights.gate, &weights.up, &weights.down}) {
+    if (!has_wide_blocks(*matrix)) continue;
+    const Matrix wide = matrix->scales;
+    uint8_t* scales = add_buffer<uint8_t>(weights.owner, 2 * wide.rows * wide.columns);
+    matrix->scales = Matrix::dense(scales, DType::u8, wide.rows, 2 * wide.columns);
+    for (int64_t row = 0; row < wide.rows; ++row) {
+      for (int64_t column = 0; column < wide.columns; ++column, scales += 2) {
+        scales[0] = scales[1] = read_element<uint8_t>(wide, row, column);
+      }
+    }
+  }
+  return weights;
+}
+
 class ExpertReader {
  public:
-  ExpertReader(LayerTensors& tensors, const Architecture& model, const Dialect& dialect)
+  ExpertReader(LayerTensors& tensors, const Architecture& model)
       : tensors_(tensors),
         model_(model),
-        dialect_(dialect),
+
         modules_(find_modules(tensors)),
         first_module_(module_name(tensors, modules_.up, 0)),
         suffixes_(find_suffixes(tensors.store(), first_module_)),
@@ -182,8 +204,10 @@ class ExpertReader {
       result.codes = rows_of(view(codes, shape({rows, columns})), expert);
     } else {
       result.codes = bytes(codes, expert, rows, columns / 2, suffixes_.storage == Storage::blocks);
-      result.scales = bytes(tensors_.take(module + suffixes_.scales), expert, rows,
-                            columns / block_size(format), false);
+      const FoundTensor scales = tensors_.take(module + suffixes_.scales);
+      const bool wide = columns % 32 == 0 && scales.tensor.shape == shape({rows, columns / 32});
+      result.scales =
+          bytes(scales, expert, rows, columns / (wide ? 32 : block_size(format)), false);
     }
     if (spec_.has_bias) {
       result.bias =
@@ -210,7 +234,7 @@ class ExpertReader {
     }
     if (suffixes_.input_scale.empty()) return;
     const auto input = tensors_.take_if_present(module + suffixes_.input_scale);
-    if (!input || !nvfp4 || !dialect_.fp4_input_scales) return;
+    if (!input || !nvfp4 || has_wide_blocks(matrix)) return;
     const float scale = suffixes_.reciprocal ? 1 / scalar(*input, expert) : scalar(*input, expert);
     // An expert that calibration never reached has no usable scale.
     if (std::isnormal(scale) && scale > 0) matrix.input_scale = scale;
@@ -251,7 +275,7 @@ class ExpertReader {
 
   LayerTensors& tensors_;
   const Architecture& model_;
-  const Dialect& dialect_;
+
   const Modules& modules_;
   std::string first_module_;
   const Suffixes& suffixes_;
@@ -267,9 +291,9 @@ std::optional<Format> stored_format(const LayerTensors& tensors) {
   return up == down ? up : std::nullopt;
 }
 
-LayerWeights read_experts(LayerTensors& tensors, const Architecture& model, const Dialect& dialect,
+LayerWeights read_experts(LayerTensors& tensors, const Architecture& model,
                           const std::shared_ptr<const void>& owner) {
-  ExpertReader reader(tensors, model, dialect);
+  ExpertReader reader(tensors, model);
   auto experts = std::make_shared<std::vector<ExpertWeights>>();
   for (int id = 0; id < reader.spec().experts; ++id) {
     experts->emplace_back(reader.expert(id)).owner = owner;
@@ -278,7 +302,9 @@ LayerWeights read_experts(LayerTensors& tensors, const Architecture& model, cons
   const auto source = [experts, ggml = reader.is_ggml(), format = reader.spec().format](int id) {
     require(id >= 0 && id < std::ssize(*experts), "there is no expert {}: the layer has {}", id,
             experts->size());
-    return ggml ? unpack_ggml(format, (*experts)[id]) : (*experts)[id];
+    const ExpertWeights& stored = (*experts)[id];
+    if (ggml) return unpack_ggml(format, stored);
+    return format == Format::nvfp4 ? split_wide_blocks(stored) : stored;
   };
   return {reader.spec(), source};
 }

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstring>
 
+#include "checkpoint/owner.hpp"
 #include "portable.hpp"
 
 namespace moe4 {
@@ -198,13 +199,11 @@ uint8_t standard_nvfp4_scale(uint8_t bits) { return bits == 0x7F ? 0 : bits & 0x
 
 /// A ggml block is kGroup scales, and then the codes of each.
 template <Format kFormat, int kGroup>
-std::shared_ptr<const void> unpack(Fp4Matrix& matrix) {
+void unpack(Fp4Matrix& matrix, std::shared_ptr<const void>& owner) {
   constexpr int kCodeBytes = block_size(kFormat) / 2;
   const int64_t rows = matrix.codes.rows;
   const int64_t blocks = matrix.codes.columns / (kCodeBytes + 1);
-  // NOLINTNEXTLINE(*-avoid-c-arrays): a vector would be zeroed first.
-  auto buffer = std::make_unique_for_overwrite<uint8_t[]>(rows * matrix.codes.columns);
-  uint8_t* codes = buffer.get();
+  uint8_t* codes = add_buffer<uint8_t>(owner, rows * matrix.codes.columns);
   uint8_t* scales = codes + rows * blocks * kCodeBytes;
   const Matrix source = matrix.codes;
   matrix.codes = Matrix::dense(codes, DType::u8, rows, blocks * kCodeBytes);
@@ -220,7 +219,6 @@ std::shared_ptr<const void> unpack(Fp4Matrix& matrix) {
       }
     }
   }
-  return {buffer.release(), buffer.get_deleter()};
 }
 
 }  // namespace
@@ -260,13 +258,11 @@ fs::path find_gguf(const fs::path& folder) {
 }
 
 ExpertWeights unpack_ggml(Format format, ExpertWeights blocks) {
-  std::vector<std::shared_ptr<const void>> owners{blocks.owner};
+  const auto convert =
+      format == Format::mxfp4 ? unpack<Format::mxfp4, 1> : unpack<Format::nvfp4, 4>;
   for (Fp4Matrix* matrix : {&blocks.gate, &blocks.up, &blocks.down}) {
-    if (!matrix->codes.present()) continue;
-    owners.push_back(format == Format::mxfp4 ? unpack<Format::mxfp4, 1>(*matrix)
-                                             : unpack<Format::nvfp4, 4>(*matrix));
+    if (matrix->codes.present()) convert(*matrix, blocks.owner);
   }
-  blocks.owner = std::make_shared<decltype(owners)>(std::move(owners));
   return blocks;
 }
 

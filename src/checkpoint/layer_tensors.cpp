@@ -15,6 +15,7 @@ namespace {
 constexpr std::array kLayerLists{"model.layers",
                                  "model.language_model.layers",
                                  "language_model.model.layers",
+                                 "language_model.model.blocks",
                                  "language_model.layers",
                                  "backbone.layers",
                                  "language_model.backbone.layers",

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "checkpoint/owner.hpp"
 #include "format/elements.hpp"
 
 namespace moe4 {
@@ -33,13 +34,11 @@ Matrix read_token_experts(const FoundTensor& found, int top_k) {
 
 /// Gemma divides its stored scale by the root of the width.
 void set_input_scale(const Matrix& stored, RouterWeights& router) {
-  using Owner = std::pair<std::shared_ptr<const void>, std::vector<float>>;
-  const auto owner = std::make_shared<Owner>(router.owner, stored.columns);
+  auto* scale = add_buffer<float>(router.owner, stored.columns);
   for (int64_t i = 0; i < stored.columns; ++i) {
-    owner->second[i] = load_float(stored, 0, i) / std::sqrt(static_cast<float>(stored.columns));
+    scale[i] = load_float(stored, 0, i) / std::sqrt(static_cast<float>(stored.columns));
   }
-  router.input_scale = Matrix::dense(owner->second.data(), DType::f32, 1, stored.columns);
-  router.owner = owner;
+  router.input_scale = Matrix::dense(scale, DType::f32, 1, stored.columns);
 }
 
 }  // namespace
