@@ -6,6 +6,7 @@ import torch
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 PLACES = [
     pytest.param({"device": "cpu", "backend": "reference"}, id="reference"),
+    pytest.param({"device": "cpu"}, id="cpu"),
     pytest.param({"device": "cuda"}, id="cuda", marks=needs_cuda),
 ]
 

@@ -203,11 +203,10 @@ def test_finds_the_moe_layers(saved):
 def test_agrees_with_transformers(saved, place):
     folder, _, expected, arguments = saved
     layer = moe4.load(folder, LAYERS - 1, **place)
-    on_gpu = place["device"] == "cuda"
-    dtype = torch.bfloat16 if on_gpu else torch.float32
+    dtype = torch.bfloat16 if place["device"] == "cuda" else torch.float32
     moved = {
         name: value.to(place["device"], dtype if value.is_floating_point() else value.dtype)
         for name, value in arguments.items()
     }
     _, worst_token = assert_within_bounds(layer(**moved), expected)
-    assert on_gpu or worst_token < 2e-5
+    assert layer.backend != "reference" or worst_token < 2e-5
