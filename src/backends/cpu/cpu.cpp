@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "backends/cpu/kernels.hpp"
@@ -15,46 +16,53 @@ namespace {
 /// Waking another thread pays only if it has about this many values to move.
 constexpr int64_t kValuesPerThread = 1 << 15;
 
-Workspace lay_out(const LayerSpec& spec, int64_t tokens, int word_columns, Arena& arena) {
-  const PackedExpert layout(spec);
-  const int64_t slots = tokens * spec.top_k;
+int threads_of(const Problem& problem) { return std::max(problem.device.multiprocessors, 1); }
+
+/// A wave has work enough to hide each stage's start and end.
+int wave_slots(const Problem& problem) { return kTeamSlots * std::max(threads_of(problem), 2); }
+
+Workspace lay_out(const Problem& problem, int64_t tokens, int word_columns, Arena& arena) {
+  const PackedExpert layout(problem.spec);
+  const int64_t slots = tokens * problem.spec.top_k;
+  const int64_t rows = std::min<int64_t>(slots, wave_slots(problem));
   const auto operands = [&](int columns, int64_t least_words) {
     const int64_t words = round_up(columns / word_columns, kChunkWords);
-    return Operands{arena.take<Word>(slots * std::max(words, least_words) + kOverreadWords), words};
+    return Operands{arena.take<Word>(rows * std::max(words, least_words) + kOverreadWords), words};
   };
-  Workspace work{.places = arena.take<int32_t>(slots),
-                 .tokens = arena.take<int32_t>(slots),
-                 .weights = arena.take<float>(slots),
+  const bool split = rows < slots && problem.spec.top_k > 1;
+  Workspace work{.slots = arena.take<Slot>(slots),
+                 .last_slots = arena.take<int32_t>(tokens),
+                 .partial_sums = arena.take<float>(split ? tokens * problem.spec.hidden : 0),
                  .hidden = operands(layout.gate_up.outputs(), 0),
                  .inputs = operands(layout.gate_up.columns, layout.down.outputs())};
   work.outputs = reinterpret_cast<float*>(work.inputs.words);
   return work;
 }
 
-/// Sorts the slots by expert, and splits each expert's evenly into teams.
-std::vector<Team> form_teams(const Slots& slots, const Workspace& work) {
-  std::vector<int> next(slots.local_experts);
-  for (int slot = 0; slot < slots.size(); ++slot) {
-    const int expert = work.places[slot] = slots.expert(slot / slots.top_k, slot % slots.top_k);
-    if (expert != Slots::kNone) ++next[expert];
-  }
-  std::vector<Team> teams;
-  for (int expert = 0, first = 0; expert < slots.local_experts; ++expert) {
-    int left = std::exchange(next[expert], first);
-    while (left > 0) {
-      const int size = ceil_div(left, ceil_div(left, kTeamSlots));
-      teams.push_back({expert, first, size});
-      first += size;
-      left -= size;
+/// Fills in the workspace's slots, and gives the number that each local expert has.
+std::vector<int> sort_slots(const Slots& choices, const Workspace& work) {
+  const auto for_each_choice = [&](auto visit) {
+    for (int token = 0; token < choices.tokens; ++token) {
+      for (int choice = 0; choice < choices.top_k; ++choice) {
+        const int expert = choices.expert(token, choice);
+        if (expert != Slots::kNone) visit(token, choice, expert);
+      }
     }
+  };
+  std::vector<int> counts(choices.local_experts);
+  for_each_choice([&](int /*token*/, int /*choice*/, int expert) { ++counts[expert]; });
+  std::vector<int> ends(counts.size());
+  std::exclusive_scan(counts.begin(), counts.end(), ends.begin(), 0);
+  for_each_choice([&](int token, int choice, int expert) {
+    work.slots[ends[expert]++] = {token, choices.weight(token, choice), Slot::kNone, Slot::kNone};
+  });
+  std::fill_n(work.last_slots, choices.tokens, Slot::kNone);
+  for (int index = 0; index < ends.back(); ++index) {
+    Slot& slot = work.slots[index];
+    slot.previous = std::exchange(work.last_slots[slot.token], index);
+    if (slot.previous != Slot::kNone) work.slots[slot.previous].next = index;
   }
-  for (int slot = 0; slot < slots.size(); ++slot) {
-    if (work.places[slot] == Slots::kNone) continue;
-    const int place = work.places[slot] = next[work.places[slot]]++;
-    work.tokens[place] = slot / slots.top_k;
-    work.weights[place] = slots.weight(slot / slots.top_k, slot % slots.top_k);
-  }
-  return teams;
+  return counts;
 }
 
 /// Tasks start long, so that weights stream and activations stay in one core's cache, and shrink
@@ -75,18 +83,27 @@ std::vector<Task> plan_tasks(std::span<const Team> teams, int panels, int thread
   return tasks;
 }
 
-int threads_for(const Problem& problem, int64_t values) {
-  return static_cast<int>(
-      std::min<int64_t>(problem.device.multiprocessors, ceil_div(values, kValuesPerThread)));
+/// Calls body(row) for each row, in runs long enough to be worth handing out.
+template <class Body>
+void for_each_row(int rows, int64_t values_each, int threads, Body body) {
+  const auto run = static_cast<int>(ceil_div(kValuesPerThread, values_each));
+  parallel_for(ceil_div(rows, run), threads, [&](int index) {
+    for (int row = index * run; row < std::min(rows, (index + 1) * run); ++row) body(row);
+  });
 }
 
-/// Calls body(token) for each token, in runs long enough to be worth handing out.
-template <class Body>
-void for_each_token(const Problem& problem, int tokens, int64_t values_each, Body body) {
-  const auto run = static_cast<int>(ceil_div(kValuesPerThread, values_each));
-  parallel_for(ceil_div(tokens, run), problem.device.multiprocessors, [&](int index) {
-    for (int token = index * run; token < std::min(tokens, (index + 1) * run); ++token) body(token);
+void run_wave(const Kernels& kernels, const Wave& wave, std::span<const Team> teams, int threads) {
+  const auto multiply = [&](auto kernel, const PackedMatrix& matrix) {
+    const std::vector<Task> tasks = plan_tasks(teams, matrix.panels, threads);
+    parallel_for(static_cast<int>(tasks.size()), threads, [&](int i) { kernel(wave, tasks[i]); });
+  };
+  for_each_row(wave.size, wave.spec.hidden, threads, [&](int index) {
+    const Team& team = *std::prev(std::ranges::upper_bound(teams, index, {}, &Team::first));
+    kernels.gather(wave, team, index - team.first);
   });
+  multiply(kernels.gate_up, wave.layout.gate_up);
+  multiply(kernels.down, wave.layout.down);
+  for_each_row(wave.size, wave.spec.hidden, threads, [&](int i) { kernels.combine(wave, i); });
 }
 
 class CpuBackend final : public Backend {
@@ -122,44 +139,48 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] size_t scratch_bytes(const Problem& problem, int64_t tokens) const override {
     Arena arena;
-    lay_out(problem.spec, tokens, 1, arena);
+    lay_out(problem, tokens, 1, arena);
     return arena.bytes();
   }
 
   void run(const Problem& problem, const Tactic& tactic, const Job& job) const override {
-    const LayerSpec& spec = problem.spec;
     const Kernels& kernels = supported_kernels()[tactic.id];
+    const int threads = threads_of(problem);
     Arena arena(job.scratch);
-    const Call call{spec, job, PackedExpert(spec),
-                    lay_out(spec, job.slots.tokens, kernels.word_columns, arena)};
-    const std::vector<Team> teams = form_teams(job.slots, call.work);
-    const auto multiply = [&](auto kernel, const PackedMatrix& matrix) {
-      const int threads = problem.device.multiprocessors;
-      const std::vector<Task> tasks = plan_tasks(teams, matrix.panels, std::max(threads, 1));
-      parallel_for(static_cast<int>(tasks.size()), threads, [&](int i) { kernel(call, tasks[i]); });
-    };
-
-    parallel_for(static_cast<int>(teams.size()),
-                 threads_for(problem, int64_t{job.slots.size()} * spec.hidden),
-                 [&](int i) { kernels.gather(call, teams[i]); });
-    multiply(kernels.gate_up, call.layout.gate_up);
-    multiply(kernels.down, call.layout.down);
-    for_each_token(problem, job.slots.tokens, int64_t{job.slots.top_k} * spec.hidden,
-                   [&](int token) { kernels.combine(call, token); });
+    Wave wave{problem.spec, job, PackedExpert(problem.spec),
+              lay_out(problem, job.slots.tokens, kernels.word_columns, arena)};
+    const std::vector<int> counts = sort_slots(job.slots, wave.work);
+    std::vector<Team> teams;
+    for (int expert = 0; expert < problem.local_experts; ++expert) {
+      for (int left = counts[expert]; left > 0; left -= teams.back().size) {
+        const int size = ceil_div(left, ceil_div(left, kTeamSlots));
+        if (wave.size + size > wave_slots(problem)) {
+          run_wave(kernels, wave, teams, threads);
+          wave.first += std::exchange(wave.size, 0);
+          teams.clear();
+        }
+        teams.push_back({expert, wave.size, size});
+        wave.size += size;
+      }
+    }
+    run_wave(kernels, wave, teams, threads);
+    if (job.slots.masked()) return;
+    for_each_row(job.slots.tokens, problem.spec.hidden, threads, [&](int token) {
+      if (wave.work.last_slots[token] == Slot::kNone) kernels.clear(job.out, token);
+    });
   }
 
   void route(const Problem& problem, const RoutingJob& job) const override {
     const LayerSpec& spec = problem.spec;
     if (job.input.input.present()) {
       const int across = ceil_div(spec.experts, kRouterExperts);
-      parallel_for(ceil_div(job.tokens, kRouterTokens) * across, problem.device.multiprocessors,
-                   [&](int i) {
-                     supported_kernels().front().logits(spec, job, i / across * kRouterTokens,
-                                                        i % across * kRouterExperts);
-                   });
+      parallel_for(ceil_div(job.tokens, kRouterTokens) * across, threads_of(problem), [&](int i) {
+        supported_kernels().front().logits(spec, job, i / across * kRouterTokens,
+                                           i % across * kRouterExperts);
+      });
     }
     constexpr int64_t kValuesPerScore = 32;  // Scores are scalar code.
-    for_each_token(problem, job.tokens, spec.experts * kValuesPerScore, [&](int token) {
+    for_each_row(job.tokens, spec.experts * kValuesPerScore, threads_of(problem), [&](int token) {
       std::array<float, kMaxExperts> scores;
       std::array<float, kMaxExperts> keys;
       route_token<OneThread>(spec, job, token, scores.data(), keys.data());

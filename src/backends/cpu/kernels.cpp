@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "layer/activation.hpp"
 
@@ -45,6 +46,7 @@ constexpr Kernels kernels_of(std::string_view name) {
           gate_up<Multiplier>,
           down<Multiplier>,
           combine,
+          clear,
           logits};
 }
 

@@ -25,10 +25,21 @@ inline constexpr int kOverreadWords = 16 * kChunkWords;
 inline constexpr int kRouterTokens = 4;
 inline constexpr int kRouterExperts = 32;
 
-/// Consecutive slots, in the order of their experts, that chose the same one.
+/// A token's choice of a local expert. A call's slots are sorted by expert, and a token's outputs
+/// are added up in that order.
+struct Slot {
+  static constexpr int kNone = -1;
+
+  int token;
+  float weight;
+  int previous;  ///< Of the same token's slots.
+  int next;
+};
+
+/// A run of slots that chose the same expert.
 struct Team {
   int expert;
-  int first;
+  int first;  ///< Within the wave.
   int size;
 };
 
@@ -47,31 +58,41 @@ struct Operands {
   [[nodiscard]] Word* of(const Team& team) const { return words + team.first * slot_words; }
 };
 
-/// One call's arrays. Those with an entry for each slot are in the order of the slots' experts.
 struct Workspace {
-  int32_t* places;  ///< [tokens, top_k]: where each choice is in that order, or Slots::kNone.
-  int32_t* tokens;
-  float* weights;
+  Slot* slots;
+  int32_t* last_slots;  ///< [tokens]
+  float* partial_sums;  ///< [tokens, hidden], for tokens with slots in several waves.
+  // The rest have a row for each slot of one wave.
   Operands hidden;
   Operands inputs;
-  float* outputs;  ///< [slots, down.outputs()], weighted. It takes the place of the inputs.
+  float* outputs;  ///< Weighted, down.outputs() wide. They take the place of the inputs.
 };
 
-struct Call {
+/// A run of teams that go through the stages together. It is small, so that what one stage leaves
+/// for the next stays in the cache.
+struct Wave {
   const LayerSpec& spec;
   const Job& job;
   PackedExpert layout;
   Workspace work;
+  int first = 0;
+  int size = 0;
+
+  [[nodiscard]] const Slot& slot(int index) const { return work.slots[first + index]; }
+  [[nodiscard]] float* output(int64_t index) const {
+    return work.outputs + index * layout.down.outputs();
+  }
 };
 
 struct Kernels {
   std::string_view name;
   int word_columns;
 
-  void (*gather)(const Call& call, const Team& team);
-  void (*gate_up)(const Call& call, const Task& task);
-  void (*down)(const Call& call, const Task& task);
-  void (*combine)(const Call& call, int token);
+  void (*gather)(const Wave& wave, const Team& team, int member);
+  void (*gate_up)(const Wave& wave, const Task& task);
+  void (*down)(const Wave& wave, const Task& task);
+  void (*combine)(const Wave& wave, int index);
+  void (*clear)(const Matrix& out, int token);
   void (*logits)(const LayerSpec& spec, const RoutingJob& job, int first_token, int first_expert);
 };
 

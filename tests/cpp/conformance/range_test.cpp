@@ -88,6 +88,33 @@ TEST_P(Conformance, EveryRowKeepsItsOwnScale) {
   }
 }
 
+TEST_P(Conformance, EveryCodeAndScaleIsExact) {
+  if (lossy()) return;
+  for (const Format format : kFormats) {
+    // The up matrix is the identity, so token t reads out column t of the down matrix.
+    LayerSpec spec = small_spec(format, 1, 1, 128, 64);
+    spec.activation = {ActivationKind::relu2};
+    const int one = format == Format::mxfp4 ? 127 : encode_e4m3(1);
+    const auto weights = edited(random_weights(spec), [&](int /*id*/, ExpertWeights& expert) {
+      fill(expert.up.codes,
+           [](int64_t row, int64_t i) { return row / 2 == i ? 2 << row % 2 * 4 : 0; });
+      set_scales(expert.up, one);
+      fill(expert.down.codes, [](int64_t /*row*/, int64_t i) { return i % 8 * 0x22 + 0x10; });
+      fill(expert.down.scales, [&](int64_t row, int64_t block) {
+        return block == 0 ? static_cast<int>(format == Format::mxfp4 ? 64 + row : row % 127) : one;
+      });
+      expert.up.global_scale = expert.down.global_scale = 1;
+    });
+    Call call{Table(64, 128), Table(64, 1), Table(64, 1, 1)};
+    for (int token = 0; token < 64; ++token) call.x(token, token) = 1;
+    Subject subject(GetParam(), weights);
+    for (const std::string& tactic : subject.tactics(call)) {
+      EXPECT_TRUE(subject.run(call, tactic).values == subject.expected(call).values)
+          << subject.label(call, tactic);
+    }
+  }
+}
+
 TEST_P(Conformance, ScalesFarFromOne) {
   for (const int octaves : {-40, -12, 12, 40}) {
     const auto shift = [](const Fp4Matrix& matrix, int by) {

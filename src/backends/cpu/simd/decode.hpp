@@ -148,6 +148,7 @@ template <class Arithmetic, Format kFormat, int kVectors, class Visit>
 HWY_INLINE void decode(const uint8_t* block, int first_row, int columns, Visit visit) {
   constexpr int kGroupWords = kGroupColumns / Arithmetic::kWordColumns;
   constexpr int kGroups = block_size(kFormat) / kGroupColumns;
+  constexpr int kRows = kVectors * kLanes;
   const int words = columns / Arithmetic::kWordColumns;
   for (int64_t word = 0; word < words;) {
     std::array<typename Arithmetic::template Decoder<kFormat>, kVectors> decoders;
@@ -157,13 +158,15 @@ HWY_INLINE void decode(const uint8_t* block, int first_row, int columns, Visit v
     block += kPanelRows;
     HWY_UNROLL(1)
     for (int group = 0; group < kGroups; ++group) {
+      const Word* codes = reinterpret_cast<const Word*>(block) + first_row;
       MOE4_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Word* from = reinterpret_cast<const Word*>(block) + first_row + v * kLanes;
-        if (v * kLanes % 16 == 0) hwy::Prefetch(from + kPrefetchBytes / sizeof(Word));
-        const Words codes = hn::Load(kWords, from);
+      for (int row = 0; row < kRows; row += 16) hwy::Prefetch(codes + row + kPrefetchBytes / 4);
+      MOE4_UNROLL
+      for (int i = 0; i < kGroupWords; ++i) {
         MOE4_UNROLL
-        for (int i = 0; i < kGroupWords; ++i) visit(word + i, v, decoders[v].word(codes, i));
+        for (int v = 0; v < kVectors; ++v) {
+          visit(word + i, v, decoders[v].word(hn::Load(kWords, codes + v * kLanes), i));
+        }
       }
       block += kGroupBytes;
       word += kGroupWords;

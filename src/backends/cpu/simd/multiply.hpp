@@ -75,15 +75,30 @@ class VectorMultiplier {
     constexpr auto kCounts = std::make_integer_sequence<int, kTileSlots>();
     const auto lead = product.slots > kTileSlots ? leaders<kFormat, true>(kCounts)[leading - 1]
                                                  : leaders<kFormat, false>(kCounts)[leading - 1];
+    // The followers' steps share out the fetching of a later chunk, so that nothing waits for it.
+    constexpr int kChunkBytes = bytes_of_columns(kFormat, kChunkWords * Arithmetic::kWordColumns);
+    const int tiles = (product.slots - leading) / kTileSlots * (kPanelRows / kTileRows);
+    const int bytes_per_step = ceil_div(kChunkBytes, std::max(tiles, 1) * kChunkWords);
     for_each_chunk<Arithmetic, kFormat>(product, [&](const Product& chunk, bool first) HWY_ATTR {
       lead(chunk, first, decoded_);
-      for (int slot = leading; slot < chunk.slots; slot += kTileSlots) follow(chunk, first, slot);
+      Prefetcher ahead{chunk.blocks + kChunkBytes + kPrefetchBytes, bytes_per_step};
+      for (int slot = leading; slot < chunk.slots; slot += kTileSlots) {
+        follow(chunk, first, slot, ahead);
+      }
     });
   }
 
  private:
   static constexpr int kTileSlots = 6;
   static constexpr int kTileVectors = HWY_REGISTERS / 8;
+  static constexpr int kTileRows = kTileVectors * kLanes;
+
+  struct Prefetcher {
+    const uint8_t* next;
+    int64_t bytes_per_step;
+
+    HWY_INLINE void step() { hwy::Prefetch(std::exchange(next, next + bytes_per_step)); }
+  };
 
   template <Format kFormat, bool kKeep, int... kIndices>
   static constexpr auto leaders(std::integer_sequence<int, kIndices...> /*indices*/) {
@@ -109,12 +124,13 @@ class VectorMultiplier {
     }
   }
 
-  HWY_INLINE void follow(const Product& chunk, bool first, int64_t first_slot) {
+  HWY_INLINE void follow(const Product& chunk, bool first, int64_t first_slot, Prefetcher& ahead) {
     const Word* activations = chunk.activations + first_slot * kChunkWords;
-    for (int row = 0; row < kPanelRows; row += kTileVectors * kLanes) {
+    for (int row = 0; row < kPanelRows; row += kTileRows) {
       Tile<Arithmetic, kTileVectors, kTileSlots> tile(chunk.sums + first_slot * kPanelRows + row,
                                                       first);
       for (int64_t word = 0; word < chunk.columns / Arithmetic::kWordColumns; ++word) {
+        ahead.step();
         MOE4_UNROLL
         for (int64_t slot = 0; slot < kTileSlots; ++slot) {
           const Words activation = hn::Set(kWords, activations[slot * kChunkWords + word]);

@@ -9,17 +9,16 @@ HWY_INLINE Word* word_of(const Operands& operands, const Team& team, int slot, u
 }
 
 template <class Arithmetic>
-void gather(const Call& call, const Team& team_in_memory) {
-  // Copies, which the stores cannot change.
-  const Team team = team_in_memory;
-  const Matrix x = call.job.x;
-  const Operands inputs = call.work.inputs;
-  const int columns = call.layout.gate_up.columns;
-  for (int slot = 0; slot < team.size; ++slot) {
-    const int token = call.work.tokens[team.first + slot];
-    for (int column = 0; column < columns; column += kLanes) {
-      Arithmetic::store(load_floats(x, token, column),
-                        word_of<Arithmetic>(inputs, team, slot, column));
+void gather(const Wave& wave, const Team& team, int member) {
+  constexpr int kChunkColumns = kChunkWords * Arithmetic::kWordColumns;
+  const Matrix x = wave.job.x;  // A copy, which the stores cannot change.
+  const int token = wave.slot(team.first + member).token;
+  const int columns = wave.layout.gate_up.columns;
+  for (int first = 0; first < columns; first += kChunkColumns) {
+    Word* to = word_of<Arithmetic>(wave.work.inputs, team, member, first);
+    for (int column = first; column < std::min(columns, first + kChunkColumns); column += kLanes) {
+      Arithmetic::store(load_floats(x, token, column), to);
+      to += kLanes / Arithmetic::kWordColumns;
     }
   }
 }
@@ -40,23 +39,23 @@ struct PanelSums {
 
 /// Calls finish(panel, slot, sums) for each of the task's panels and slots.
 template <class Multiplier, class Finish>
-HWY_INLINE void multiply_panels(const Call& call, const Task& task, const PackedMatrix& matrix,
+HWY_INLINE void multiply_panels(const Wave& wave, const Task& task, const PackedMatrix& matrix,
                                 const Operands& operands, Finish finish) {
   const Team& team = task.team;
-  const std::byte* expert = call.job.packed + team.expert * call.layout.bytes();
+  const std::byte* expert = wave.job.packed + team.expert * wave.layout.bytes();
   alignas(64) std::array<float, size_t{kTeamSlots} * kPanelRows> sums;
   Multiplier multiplier(team.size);
   for (int panel = task.first_panel; panel < task.first_panel + task.panels; ++panel) {
     const std::byte* header = expert + matrix.offset + panel * matrix.panel_bytes;
     const Product product{reinterpret_cast<const uint8_t*>(header) + matrix.header_bytes,
                           matrix.columns, operands.of(team), team.size, sums.data()};
-    if (call.spec.format == Format::mxfp4) {
+    if (wave.spec.format == Format::mxfp4) {
       multiplier.template multiply<Format::mxfp4>(product);
     } else {
       multiplier.template multiply<Format::nvfp4>(product);
     }
     const auto* factors = reinterpret_cast<const float*>(header);
-    const float* biases = call.spec.has_bias ? factors + kPanelRows : nullptr;
+    const float* biases = wave.spec.has_bias ? factors + kPanelRows : nullptr;
     for (int slot = 0; slot < team.size; ++slot) {
       finish(panel, slot, PanelSums{&sums[size_t{kPanelRows} * slot], factors, biases});
     }
@@ -64,56 +63,67 @@ HWY_INLINE void multiply_panels(const Call& call, const Task& task, const Packed
 }
 
 template <class Arithmetic>
-HWY_FLATTEN HWY_NOINLINE void activate_panel(const Call& call, const Team& team, int panel,
+HWY_FLATTEN HWY_NOINLINE void activate_panel(const Wave& wave, const Team& team, int panel,
                                              int slot, const PanelSums& sums) {
-  const float weight = call.spec.weights_on_input ? call.work.weights[team.first + slot] : 1;
-  const int outputs = call.layout.gate_up.panel_outputs;
+  const float weight = wave.spec.weights_on_input ? wave.slot(team.first + slot).weight : 1;
+  const int outputs = wave.layout.gate_up.panel_outputs;
   for (int row = 0; row < outputs; row += kLanes) {
     const Real gate = sums.at(row, weight);
     const Real up = sums.at(kPanelRows - outputs + row, weight);
-    Arithmetic::store(*activate(call.spec.activation, gate, up),
-                      word_of<Arithmetic>(call.work.hidden, team, slot, panel * outputs + row));
+    Arithmetic::store(*activate(wave.spec.activation, gate, up),
+                      word_of<Arithmetic>(wave.work.hidden, team, slot, panel * outputs + row));
   }
 }
 
 template <class Multiplier>
-void gate_up(const Call& call, const Task& task) {
-  multiply_panels<Multiplier>(call, task, call.layout.gate_up, call.work.inputs,
+void gate_up(const Wave& wave, const Task& task) {
+  multiply_panels<Multiplier>(wave, task, wave.layout.gate_up, wave.work.inputs,
                               [&](int panel, int slot, const PanelSums& sums) MOE4_LAMBDA {
-                                activate_panel<typename Multiplier::Arithmetic>(call, task.team,
+                                activate_panel<typename Multiplier::Arithmetic>(wave, task.team,
                                                                                 panel, slot, sums);
                               });
 }
 
 template <class Multiplier>
-void down(const Call& call, const Task& task) {
+void down(const Wave& wave, const Task& task) {
   const auto store = [&](int64_t panel, int slot, const PanelSums& sums) MOE4_LAMBDA {
-    const int64_t place = task.team.first + slot;
+    const int index = task.team.first + slot;
     const Floats weight =
-        hn::Set(kFloats, call.spec.weights_on_input ? 1 : call.work.weights[place]);
-    float* outputs = call.work.outputs + place * call.layout.down.outputs() + panel * kPanelRows;
+        hn::Set(kFloats, wave.spec.weights_on_input ? 1 : wave.slot(index).weight);
+    float* outputs = wave.output(index) + panel * kPanelRows;
     for (int row = 0; row < kPanelRows; row += kLanes) {
       hn::Store(hn::Mul(sums.at(row, 1), weight), kFloats, outputs + row);
     }
   };
-  multiply_panels<Multiplier>(call, task, call.layout.down, call.work.hidden, store);
+  multiply_panels<Multiplier>(wave, task, wave.layout.down, wave.work.hidden, store);
 }
 
-/// Adds up a token's slots in the order of its choices.
-void combine(const Call& call, int token) {
-  const Slots& slots = call.job.slots;
-  std::array<const float*, kMaxTopK> outputs;
+/// A token's first slot in a wave adds up all that it has there, after those of earlier waves.
+void combine(const Wave& wave, int index) {
+  const Slot& slot = wave.slot(index);
+  if (slot.previous >= wave.first) return;
+  const Matrix out = wave.job.out;
+  float* partial = wave.work.partial_sums + slot.token * out.columns;
+  std::array<const float*, kMaxTopK> terms;
   int count = 0;
-  for (int choice = 0; choice < slots.top_k; ++choice) {
-    const int64_t place = call.work.places[token * slots.top_k + choice];
-    if (place == Slots::kNone) continue;
-    outputs[count++] = call.work.outputs + place * call.layout.down.outputs();
+  if (slot.previous != Slot::kNone) terms[count++] = partial;
+  int next = wave.first + index;
+  for (; next != Slot::kNone && next < wave.first + wave.size; next = wave.work.slots[next].next) {
+    terms[count++] = wave.output(next - wave.first);
   }
-  if (count == 0 && slots.masked()) return;
-  const Matrix out = call.job.out;
   for (int64_t column = 0; column < out.columns; column += kLanes) {
-    Floats sum = hn::Zero(kFloats);
-    for (int i = 0; i < count; ++i) sum = hn::Add(sum, hn::Load(kFloats, outputs[i] + column));
-    store_floats(sum, out, token, column);
+    Floats sum = hn::Load(kFloats, terms[0] + column);
+    for (int i = 1; i < count; ++i) sum = hn::Add(sum, hn::Load(kFloats, terms[i] + column));
+    if (next == Slot::kNone) {
+      store_floats(sum, out, slot.token, column);
+    } else {
+      hn::Store(sum, kFloats, partial + column);
+    }
+  }
+}
+
+void clear(const Matrix& out, int token) {
+  for (int64_t column = 0; column < out.columns; column += kLanes) {
+    store_floats(hn::Zero(kFloats), out, token, column);
   }
 }
