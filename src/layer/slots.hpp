@@ -35,7 +35,10 @@ struct Slots {
       const int owner = row / rows_per_expert;
       return row % rows_per_expert < load_integer(counts, 0, owner) ? owner : kNone;
     }
-    const int64_t id = load_integer(ids, token, choice);
+    return expert_of_id(load_integer(ids, token, choice));
+  }
+
+  [[nodiscard]] MOE4_HOST_DEVICE int expert_of_id(int64_t id) const {
     if (id < 0 || id >= experts) return kNone;
     const int local = expert_map != nullptr ? expert_map[id] : static_cast<int>(id) - first_expert;
     return local >= 0 && local < local_experts ? local : kNone;

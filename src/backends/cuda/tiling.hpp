@@ -1,0 +1,107 @@
+// The path for many tokens: slots are sorted by expert and cut into tiles, a backend multiplies the
+// tiles, and a last kernel sums each token's results.
+#pragma once
+
+#include "backends/cuda/layout.hpp"
+
+namespace moe4::cuda {
+
+/// Tensor cores take tokens this many at a time.
+inline constexpr int kTokenGroup = 8;
+
+/// A run of one expert's sorted slots.
+struct alignas(16) TokenTile {
+  int expert;
+  int first_row;  ///< Among the sorted rows. A multiple of kTokenGroup.
+  int tokens;
+  int shared;  ///< Whether the expert has other tiles, which read the same weights.
+
+  /// The rows that the tile takes up.
+  [[nodiscard]] MOE4_HOST_DEVICE int width() const { return round_up(tokens, kTokenGroup); }
+};
+
+/// Where a slot was sorted to.
+struct alignas(8) SlotPosition {
+  int first_row;
+  int16_t width;  ///< 0 for a slot with no local expert.
+  int16_t index;
+};
+
+/// Counters for a call. The sort zeroes them, so scratch may hold anything on entry.
+struct TileCounters {
+  int tile_count;
+  int next_ticket[3];
+};
+
+/// The scratch of one call. A tile of width w has w rows' worth of each array that is by rows.
+struct TiledScratch {
+  static constexpr int kMaxSorters = 64;
+  static constexpr int kMinTileTokens = 32;
+
+  TileCounters* counters;
+  TokenTile* tiles;
+  int* finished_slabs;      ///< For each tile, how many slabs of the up product are written.
+  int* sorter_counts;       ///< [sorters, local experts]
+  SlotPosition* positions;  ///< For each slot.
+  int* row_tokens;          ///< For each sorted row.
+  float* up_scales;         ///< For each sorted row, what multiplies its up product, if needed.
+  float* down_scales;       ///< Likewise for the down product, with FP8.
+  float* token_scales;      ///< For each token, with FP8.
+  std::byte* inputs;        ///< [tokens, input_pitch]: x in operand units.
+  std::byte* intermediate;  ///< For each tile, BF16 [units, width] of operand units.
+  std::byte* quantized;     ///< The same in FP8, if the layer allows FP8.
+  std::byte* results;       ///< For each tile, BF16 [slabs, width, 64], as result_unit_offset says.
+  int input_pitch;
+  int max_tiles;
+  size_t bytes;
+
+  TiledScratch() = default;
+  TiledScratch(const Problem& problem, int64_t tokens, std::byte* buffer);
+};
+
+/// Where 8 features of one token are among a slab's results. The XOR spreads a column over the
+/// banks of the shared memory that the results are staged in.
+MOE4_HOST_DEVICE int result_unit_offset(int token, int unit_in_slab) {
+  return (token * 8 + (unit_in_slab ^ token % 8)) * kUnitBytes;
+}
+
+/// What the kernels of this path read.
+struct TiledCall {
+  const std::byte* packed;
+  PackedLayout layout;
+  TiledScratch scratch;
+  Activation activation;
+  bool weights_on_input;
+  bool fp8;  ///< Whether this call multiplies in FP8.
+
+  TiledCall(const Problem& problem, const Job& job, bool fp8)
+      : packed(job.packed),
+        layout(problem),
+        scratch(problem, job.slots.tokens, job.scratch),
+        activation(problem.spec.activation),
+        weights_on_input(problem.spec.weights_on_input),
+        fp8(fp8) {}
+
+  [[nodiscard]] MOE4_HOST_DEVICE std::byte* intermediate_of(int first_row) const {
+    return scratch.intermediate + int64_t{first_row} * layout.padded_intermediate() * 2;
+  }
+  [[nodiscard]] MOE4_HOST_DEVICE std::byte* quantized_of(int first_row) const {
+    return scratch.quantized + int64_t{first_row} * layout.padded_intermediate();
+  }
+  [[nodiscard]] MOE4_HOST_DEVICE std::byte* results_of(int first_row) const {
+    return scratch.results + int64_t{first_row} * layout.padded_hidden() * 2;
+  }
+};
+
+/// The most tiles that any routing can give.
+inline int most_tiles(int64_t slots, int experts, int tile_tokens) {
+  return static_cast<int>(std::min<int64_t>(slots, slots / tile_tokens + experts));
+}
+
+/// Sorts the slots into tiles of at most `tile_tokens`, and rewrites x as operand units.
+void prepare_tiles(const Problem& problem, const Job& job, const TiledCall& call, int tile_tokens);
+
+/// Writes the output: each token's results, weighted and summed in the order of its choices.
+void combine_tiles(const Problem& problem, const Job& job, const TiledCall& call);
+
+}  // namespace moe4::cuda
