@@ -25,7 +25,6 @@ include(cmake/Dependencies.cmake)
 add_library(moe4_internal INTERFACE)
 target_include_directories(moe4_internal INTERFACE include src)
 target_link_libraries(moe4_internal INTERFACE fmt::fmt-header-only Threads::Threads)
-target_compile_definitions(moe4_internal INTERFACE MOE4_VERSION="${PROJECT_VERSION}")
 target_compile_options(moe4_internal INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd>)
 
@@ -55,7 +54,17 @@ if(MOE4_CUDA)
   add_subdirectory(src/backends/cuda)
 endif()
 
-install(TARGETS moe4)
+include(cmake/BuildInfo.cmake)
+
+find_package(CLI11 REQUIRED)
+add_executable(moe4_command)
+moe4_add_folders(moe4_command src/cli)
+target_link_libraries(moe4_command PRIVATE moe4 moe4_internal CLI11::CLI11
+                                           nlohmann_json::nlohmann_json)
+set_target_properties(moe4_command PROPERTIES OUTPUT_NAME moe4 INSTALL_RPATH $ORIGIN/../lib
+                                              RUNTIME_OUTPUT_DIRECTORY ${MOE4_TREE}/bin)
+
+include(cmake/Install.cmake)
 
 if(MOE4_PYTHON)
   add_subdirectory(python)

@@ -29,7 +29,7 @@ struct DeviceInfo {
   int multiprocessors = 0;   ///< Kernels size their grids to this; on a CPU, their threads.
   size_t shared_memory = 0;  ///< The most that one block may use.
   size_t memory = 0;
-  size_t l2_cache = 0;
+  size_t l2_cache = 0;           ///< On a CPU, the last level.
   double bytes_per_second = 0;   ///< Nominal memory bandwidth.
   double cycles_per_second = 0;  ///< Nominal core clock.
 };

@@ -90,6 +90,7 @@ class Engine {
   [[nodiscard]] TacticChoice tactic_for(int64_t tokens) const;
 
   struct State;
+  explicit Engine(std::shared_ptr<State> state) : state_(std::move(state)) {}
   [[nodiscard]] State& state() const { return *state_; }
 
  private:

@@ -6,6 +6,7 @@
 
 #include "moe4/engine.hpp"
 #include "moe4/router.hpp"
+#include "moe4/tuning.hpp"
 
 namespace moe4 {
 
@@ -53,6 +54,11 @@ class Layer {
 
   /// Also replaces the router, if `weights` has one. Bad weights change nothing.
   void update(const LayerWeights& weights, std::span<const int> ids, Stream stream = nullptr);
+
+  /// Optional: measures which tactic is fastest at each batch size.
+  TuneReport tune(const TuneOptions& options = {}) const {  // NOLINT(modernize-use-nodiscard)
+    return moe4::tune(engine_, experts_.weights, options);
+  }
 
  private:
   LayerSpec spec_;

@@ -1,11 +1,13 @@
 #include "module.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
 
 #include "moe4/models.hpp"
+#include "moe4/support.hpp"
 #include "records.hpp"
 
 namespace moe4::binding {
@@ -25,6 +27,15 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+nb::tuple support(nb::handle spec, int local_experts, nb::handle device,
+                  const EngineOptions& options) {
+  const Support answer = query_support(from_python<LayerSpec>("spec", spec), local_experts,
+                                       from_python<DeviceInfo>("device", device), options);
+  nb::dict refusals;
+  for (const auto& [name, refusal] : answer.backends) refusals[name.c_str()] = refusal;
+  return nb::make_tuple(answer.backend, refusals);
+}
+
 }  // namespace
 }  // namespace moe4::binding
 
@@ -33,7 +44,9 @@ NB_MODULE(_native, module) {
   using namespace moe4::binding;
   nb::set_leak_warnings(false);  // Servers exit with their layers alive.
   nb::register_exception_translator(translate);
-  module.attr("version") = MOE4_VERSION;
+  const BuildInfo build = build_info();
+  module.attr("build") =
+      nb::make_tuple(build.version, build.kernel_version, build.cuda_version, build.cuda_targets);
   module.def("describe",
              [](std::string_view device) { return to_python(describe(parse_device(device))); });
   module.def("validate", [](nb::handle spec) { validate(from_python<LayerSpec>("spec", spec)); });
@@ -41,4 +54,7 @@ NB_MODULE(_native, module) {
   module.def("model_spec", [](std::string_view name) { return to_python(model_spec(name)); });
   bind_weights(module);
   bind_layers(module);
+  bind_tuning(module);
+  module.def("assume_device", [](std::string_view name) { return to_python(assume_device(name)); });
+  module.def("support", support);
 }

@@ -1,17 +1,18 @@
 """The Mixture-of-Experts layers of FP4 models, on NVIDIA GPUs and the CPU."""
 
-from moe4._native import version as __version__
-from moe4.engine import Engine, Router, TacticChoice
+from moe4.engine import Engine, Router, TacticChoice, TunedBucket, TuneReport
 from moe4.errors import (
     CheckpointError,
     DeviceError,
     Error,
     InvalidArgumentError,
     OutOfMemoryError,
+    TuningWarning,
     UnsupportedError,
 )
 from moe4.formats import Fp4Matrix, dequantize, quantize
 from moe4.layer import Layer, load
+from moe4.selection import BuildInfo, Support, build_info, support
 from moe4.spec import (
     Activation,
     DeviceInfo,
@@ -23,8 +24,11 @@ from moe4.spec import (
 )
 from moe4.weights import Checkpoint, Expert, RouterWeights, Weights
 
+__version__ = build_info().version
+
 __all__ = [
     "Activation",
+    "BuildInfo",
     "Checkpoint",
     "CheckpointError",
     "DeviceError",
@@ -40,14 +44,20 @@ __all__ = [
     "Router",
     "RouterWeights",
     "RoutingRule",
+    "Support",
     "TacticChoice",
+    "TuneReport",
+    "TunedBucket",
+    "TuningWarning",
     "UnsupportedError",
     "Weights",
     "__version__",
+    "build_info",
     "dequantize",
     "describe",
     "load",
     "model_names",
     "model_spec",
     "quantize",
+    "support",
 ]

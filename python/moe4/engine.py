@@ -1,9 +1,12 @@
 """The kernels alone, for hosts that own the packed weights."""
 
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 from moe4 import _native
 from moe4._arrays import Tensor, framework_for, library_of
+from moe4.errors import TuningWarning
 from moe4.spec import LayerSpec, Precision, describe
 from moe4.weights import RouterWeights, Weights
 
@@ -11,6 +14,23 @@ from moe4.weights import RouterWeights, Weights
 class TacticChoice(NamedTuple):
     name: str
     origin: Literal["default", "tuned", "nearest"]
+
+
+class TunedBucket(NamedTuple):
+    tokens: int
+    tactic: str
+    default_tactic: str
+    microseconds: dict[str, float]  # Empty if it was tuned before, or has one candidate.
+
+
+class TuneReport(NamedTuple):
+    buckets: list[TunedBucket]
+    seconds: float
+
+
+def _warn(messages: Iterable[bytes]) -> None:
+    for message in messages:
+        warnings.warn(message.decode(errors="backslashreplace"), TuningWarning, stacklevel=4)
 
 
 class Engine:
@@ -41,6 +61,7 @@ class Engine:
         self.backend: str = native.backend
         self.local_experts: int = native.local_experts
         self.expert_bytes: int = native.expert_bytes
+        _warn(_native.take_cache_warnings(native))
         return self
 
     def pack(self, weights: Weights, packed: Tensor) -> None:
@@ -89,6 +110,36 @@ class Engine:
     def tactic_for(self, tokens: int) -> TacticChoice:
         """Which tactic a call of this size gets, and why."""
         return TacticChoice(*self._native.tactic_for(tokens))
+
+    def tune(
+        self,
+        packed: Tensor,
+        max_tokens: int | None = None,
+        *,
+        budget: float = 30.0,
+        again: bool = False,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> TuneReport:
+        """Time the tactics on these weights, from 1 token up to `max_tokens` (0 or None: 8192).
+
+        The choices serve every equal engine in this process and, through the cache, later ones.
+        Tuning stops near `budget` seconds, and skips what is tuned already unless `again`.
+        `progress(done, total)` replaces the bar that a terminal gets.
+        """
+        buckets, seconds, problems = _native.tune(
+            self._native, packed, max_tokens or 0, budget, again, progress
+        )
+        _warn(problems)
+        return TuneReport([TunedBucket(*bucket) for bucket in buckets], seconds)
+
+    @property
+    def tuned_tactics(self) -> dict[int, str]:
+        """Each tuned bucket's tactic. Assign one rank's to the others to make them all agree."""
+        return dict(_native.tuned_tactics(self._native))
+
+    @tuned_tactics.setter
+    def tuned_tactics(self, tactics: Mapping[int, str]) -> None:
+        _native.set_tuned_tactics(self._native, dict(tactics))
 
 
 class Router:

@@ -23,3 +23,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 class DeviceError(Error, RuntimeError):
     """The CUDA driver or runtime failed."""
+
+
+class TuningWarning(UserWarning):
+    """Tuning left something undone, or could not use its cache. Results are still right."""

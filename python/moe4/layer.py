@@ -6,7 +6,7 @@ from typing import Any
 
 from moe4 import _native
 from moe4._arrays import Tensor, framework_for, library_of
-from moe4.engine import Engine, Router
+from moe4.engine import Engine, Router, TuneReport
 from moe4.spec import Precision, describe
 from moe4.weights import Checkpoint, Weights
 
@@ -78,6 +78,10 @@ class Layer:
     def scratch_bytes(self, tokens: int) -> int:
         """Enough for any call of at most this many tokens."""
         return int(self._native.scratch_bytes(tokens))
+
+    def tune(self, max_tokens: int | None = None, **options: Any) -> TuneReport:
+        """Optional: measure which tactic is fastest at each size. The options are Engine.tune's."""
+        return self.engine.tune(self._native, max_tokens, **options)
 
     def update(self, weights: Weights, ids: Sequence[int] | None = None) -> None:
         """Replace weights in place, so that captured graphs stay valid.

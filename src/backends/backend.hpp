@@ -74,7 +74,4 @@ class Backend {
 /// Every backend, the preferred first.
 std::span<const Backend* const> all_backends();
 
-/// The named backend, or the best if `name` is empty. Throws with the reasons if it cannot run.
-const Backend& select_backend(const Problem& problem, std::string_view name);
-
 }  // namespace moe4

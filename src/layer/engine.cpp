@@ -1,39 +1,17 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <ranges>
+#include <utility>
 
 #include "device/transfer.hpp"
 #include "layer/engine_state.hpp"
 #include "layer/parallel.hpp"
 #include "layer/scratch.hpp"
+#include "layer/selection.hpp"
 #include "layer/validation.hpp"
 
 namespace moe4 {
 namespace {
-
-int64_t largest_chunk(const Backend& backend, const Problem& problem) {
-  // The rest of the limit is for the ids and weights that a layer's router writes.
-  constexpr size_t kBudget = kMaxScratchBytes - (size_t{16} << 20);
-  constexpr int64_t kMostTokens = 1 << 15;
-  const auto sizes = std::views::iota(int64_t{1}, kMostTokens + 1);
-  const auto too_many = std::ranges::partition_point(
-      sizes, [&](int64_t tokens) { return backend.scratch_bytes(problem, tokens) <= kBudget; });
-  if (too_many == sizes.begin()) {
-    fail(ErrorKind::unsupported,
-         "one token of this layer needs {} bytes of scratch; the limit is {}",
-         backend.scratch_bytes(problem, 1), kBudget);
-  }
-  return static_cast<int64_t>(too_many - sizes.begin());
-}
-
-void validate_packed(const Engine& engine, const Matrix& packed) {
-  expect("the packed weights", packed, engine.local_experts(),
-         static_cast<int64_t>(engine.expert_bytes()), kByteTypes, engine.device());
-  expect_contiguous("the packed weights", packed);
-  require(reinterpret_cast<uintptr_t>(packed.data) % kAlignment == 0,
-          "the packed weights are at {}, but must be aligned to {} bytes", packed.data, kAlignment);
-}
 
 void validate_call(const Engine& engine, const PackedExperts& experts, const Batch& batch,
                    const CallContext& context) {
@@ -74,8 +52,9 @@ void validate_call(const Engine& engine, const PackedExperts& experts, const Bat
 }
 
 const Tactic& pick_tactic(const Engine& engine, int64_t tokens, std::string_view forced) {
-  const auto ranked = engine.state().ranked(tokens);
-  if (forced.empty()) return *ranked.front();
+  const Engine::State& state = engine.state();
+  if (forced.empty()) return state.tactics->choose(state.chunk_for(tokens));
+  const auto ranked = state.tactics->ranked(state.chunk_for(tokens));
   const auto found = std::ranges::find(ranked, forced, &Tactic::name);
   if (found == ranked.end()) {
     fail(ErrorKind::invalid_argument, "tactic is '{}', but {} serves {} tokens with: {}", forced,
@@ -114,37 +93,22 @@ ExpertWeights readable_from(Device device, ExpertWeights weights, Stream stream)
 
 }  // namespace
 
-int64_t Engine::State::chunk_for(int64_t tokens) const {
-  return tokens <= max_chunk ? tokens : ceil_div(tokens, ceil_div(tokens, max_chunk));
-}
+Engine::State::State(const Problem& problem, const Backend& backend, const EngineOptions& options)
+    : problem(problem),
+      backend(&backend),
+      expert_bytes(backend.expert_bytes(problem)),
+      max_chunk(largest_chunk(backend, problem)),
+      tactics(TacticTable::shared(problem, backend, options)) {}
 
-std::vector<const Tactic*> Engine::State::ranked(int64_t tokens) const {
-  const int64_t chunk = std::max<int64_t>(1, chunk_for(tokens));
-  std::vector<std::pair<double, const Tactic*>> costs;
-  for (const Tactic& tactic : tactics) {
-    if (chunk > tactic.max_tokens) continue;
-    costs.emplace_back(backend->estimate(problem, tactic, chunk), &tactic);
-  }
-  std::ranges::sort(costs);
-  const auto order = costs | std::views::values;
-  return {order.begin(), order.end()};
+int64_t Engine::State::chunk_for(int64_t tokens) const {
+  if (tokens <= max_chunk) return std::max<int64_t>(1, tokens);
+  return ceil_div(tokens, ceil_div(tokens, max_chunk));
 }
 
 Engine::Engine(const LayerSpec& spec, int local_experts, const DeviceInfo& device,
-               const EngineOptions& options)
-    : state_(std::make_shared<State>()) {
-  validate(spec);
-  require(local_experts >= 1 && local_experts <= spec.experts,
-          "this rank has {} experts, but must have from 1 to {}", local_experts, spec.experts);
-  State& state = *state_;
-  state.problem = {spec, local_experts, options.activations, device};
-  state.backend = &select_backend(state.problem, options.backend);
-  state.expert_bytes = state.backend->expert_bytes(state.problem);
-  state.max_chunk = largest_chunk(*state.backend, state.problem);
-  state.tactics = state.backend->tactics(state.problem);
-  if (options.batch_invariant) {
-    std::erase_if(state.tactics, [](const Tactic& tactic) { return !tactic.batch_invariant; });
-  }
+               const EngineOptions& options) {
+  const Problem problem = make_problem(spec, local_experts, device, options);
+  state_ = std::make_shared<State>(problem, select_backend(problem, options), options);
 }
 
 const LayerSpec& Engine::spec() const { return state_->problem.spec; }
@@ -200,13 +164,16 @@ void Engine::run(const PackedExperts& experts, const Batch& batch,
 std::vector<std::string> Engine::tactics(int64_t tokens) const {
   expect_token_count(tokens);
   std::vector<std::string> names;
-  for (const Tactic* tactic : state_->ranked(tokens)) names.push_back(tactic->name);
+  for (const Tactic* tactic : state_->tactics->ranked(state_->chunk_for(tokens))) {
+    names.push_back(tactic->name);
+  }
   return names;
 }
 
 TacticChoice Engine::tactic_for(int64_t tokens) const {
   expect_token_count(tokens);
-  return {pick_tactic(*this, tokens, {}).name, TacticOrigin::untuned};
+  const auto [tactic, origin] = state_->tactics->explain(state_->chunk_for(tokens));
+  return {tactic->name, origin};
 }
 
 }  // namespace moe4

@@ -14,10 +14,6 @@ namespace {
 /// A larger batch is routed and run in parts, which bounds the scratch for its ids and weights.
 constexpr int64_t kRoutedTokens = 1 << 15;
 
-int count_local(const std::vector<int32_t>& local_index) {
-  return static_cast<int>(std::ranges::count_if(local_index, [](int32_t i) { return i >= 0; }));
-}
-
 /// The scratch of a call that routes. The router and then the experts use `rest`.
 struct RoutedScratch {
   Arena arena;

@@ -75,4 +75,8 @@ std::vector<int32_t> local_indices(const LayerSpec& spec, const LayerOptions& op
   return map;
 }
 
+int count_local(const std::vector<int32_t>& local_index) {
+  return static_cast<int>(std::ranges::count_if(local_index, [](int32_t i) { return i >= 0; }));
+}
+
 }  // namespace moe4

@@ -14,4 +14,6 @@ ExpertWeights shard_expert(const LayerSpec& spec, Shard tp, ExpertWeights weight
 /// Each global expert's local index, or -1.
 std::vector<int32_t> local_indices(const LayerSpec& spec, const LayerOptions& options);
 
+int count_local(const std::vector<int32_t>& local_index);
+
 }  // namespace moe4

@@ -99,6 +99,14 @@ Matrix as_matrix(std::span<std::byte> bytes) {
   return Matrix::dense(bytes.data(), DType::u8, 1, std::ssize(bytes));
 }
 
+void validate_packed(const Engine& engine, const Matrix& packed) {
+  expect("the packed weights", packed, engine.local_experts(),
+         static_cast<int64_t>(engine.expert_bytes()), kByteTypes, engine.device());
+  expect_contiguous("the packed weights", packed);
+  require(reinterpret_cast<uintptr_t>(packed.data) % kAlignment == 0,
+          "the packed weights are at {}, but must be aligned to {} bytes", packed.data, kAlignment);
+}
+
 void validate_shapes(const LayerSpec& spec, const ExpertWeights& weights, int expert) {
   require(spec.activation.gated() || !weights.gate.codes.present(),
           "expert {} has a gate matrix, but {} takes none", expert,

@@ -40,6 +40,8 @@ void expect_apart(const NamedMatrix& output, std::initializer_list<NamedMatrix> 
 
 Matrix as_matrix(std::span<std::byte> bytes);
 
+void validate_packed(const Engine& engine, const Matrix& packed);
+
 /// Checks an expert's shapes and types, which reads none of its data.
 void validate_shapes(const LayerSpec& spec, const ExpertWeights& weights, int expert);
 

@@ -19,6 +19,7 @@ class DeviceScope {
  private:
   int previous_ = 0;
   bool switched_ = false;
+  bool had_context_ = false;
 };
 
 }  // namespace moe4::cuda
