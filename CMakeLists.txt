@@ -75,6 +75,10 @@ if(MOE4_TESTS)
   add_subdirectory(tests/cpp)
 endif()
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND MOE4_TESTS)
+  add_subdirectory(tests/fuzz)
+endif()
+
 if(DEFINED ggml_ROOT)
   add_subdirectory(bench/cpu)
 endif()

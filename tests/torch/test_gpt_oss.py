@@ -1,4 +1,4 @@
-"""Full-size gpt-oss layers in the layout that Hugging Face ships, on a GPU. -s shows the figures."""
+"""Full-size gpt-oss layers as Hugging Face ships them, on a GPU. -s shows the figures."""
 
 import shutil
 import statistics
