@@ -42,7 +42,7 @@ Dialect read_modelopt(const Setting& quantization) {
   for (const auto& [name, format] : kModelOptAlgorithms) {
     if (used.contains(name)) return {"modelopt", format};
   }
-  algorithm.refuse(fmt::format("moe4 needs NVFP4 or MXFP4 experts, and these are {}", used));
+  algorithm.refuse(fmt::format("{}, and these are {}", kNeedsFp4, used));
 }
 
 /// Transforms of the weights alone are already folded in.
@@ -76,10 +76,25 @@ Dialect read_compressed_tensors(const Setting& quantization) {
                     format = size.count() == 16 ? Format::nvfp4 : Format::mxfp4;
                   });
   if (!format) {
-    quantization["format"].refuse(fmt::format(
-        "moe4 needs NVFP4 or MXFP4 experts, and these weights are {}", fmt::join(found, " and ")));
+    quantization["format"].refuse(
+        fmt::format("{}, and these weights are {}", kNeedsFp4, fmt::join(found, " and ")));
   }
   return {"compressed-tensors", *format};
+}
+
+/// For NVFP4, `weight` lists two stages: the weights', and then their scales'.
+std::optional<Format> quark_format(const Setting& weight) {
+  const std::vector<Setting> stages =
+      weight.json().is_array() ? weight.items() : std::vector{weight};
+  if (stages.empty() || stages[0]["dtype"].text() != "fp4") return std::nullopt;
+  const int size = stages[0]["group_size"].count(0);
+  if (stages.size() == 1 && size == 32 && stages[0]["scale_format"].text() == "e8m0") {
+    return Format::mxfp4;
+  }
+  if (stages.size() == 2 && size == 16 && stages[1]["dtype"].text() == "fp8_e4m3") {
+    return Format::nvfp4;
+  }
+  return std::nullopt;
 }
 
 Dialect read_quark(const Setting& quantization) {
@@ -88,21 +103,17 @@ Dialect read_quark(const Setting& quantization) {
       if (step[key].flag(false)) step[key].refuse("moe4 does not rotate activations");
     }
   }
-  const auto is_mxfp4 = [](const Setting& weight) {
-    return weight.json().is_object() && weight["dtype"].text() == "fp4" &&
-           weight["group_size"].count(0) == 32 && weight["scale_format"].text() == "e8m0";
-  };
   const Setting weight = quantization["global_quant_config"]["weight"];
-  bool found = is_mxfp4(weight);
+  std::optional<Format> format = quark_format(weight);
   for_each_member(quantization["layer_quant_config"],
                   [&](std::string_view /*name*/, const Setting& layer) {
-                    found = found || is_mxfp4(layer["weight"]);
+                    if (!format) format = quark_format(layer["weight"]);
                   });
-  if (!found) {
+  if (!format) {
     (weight.json().is_object() && weight["dtype"].text() != "fp4" ? weight["dtype"] : weight)
-        .refuse("moe4 reads only Quark's MXFP4: fp4 in groups of 32, with e8m0 scales");
+        .refuse(kNeedsFp4);
   }
-  return {"quark"};
+  return {"quark", *format};
 }
 
 }  // namespace
@@ -126,11 +137,11 @@ Dialect read_dialect(const Setting& config, const Setting& modelopt) {
   if (!quantization) {
     refuse(config.file(),
            "has no quantization_config, and no hf_quant_config.json is beside it: the model is "
-           "unquantised, but moe4 needs NVFP4 or MXFP4 experts");
+           "unquantised, but {}",
+           kNeedsFp4);
   }
-  method.refuse(
-      "moe4 needs NVFP4 or MXFP4 experts: mxfp4, modelopt, compressed-tensors, quark, or fp8 with "
-      "expert_dtype fp4");
+  method.refuse(fmt::format(
+      "{}: mxfp4, modelopt, compressed-tensors, quark, or fp8 with expert_dtype fp4", kNeedsFp4));
 }
 
 }  // namespace moe4

@@ -8,6 +8,8 @@
 
 namespace moe4 {
 
+inline constexpr std::string_view kNeedsFp4 = "moe4 needs NVFP4 or MXFP4 experts";
+
 /// A configuration picks modules by pattern, and may disagree with itself. So it only says what to
 /// expect: the tensors of each layer decide whether that layer is FP4, and in which format.
 struct Dialect {

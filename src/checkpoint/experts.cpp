@@ -1,8 +1,11 @@
 #include "checkpoint/experts.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <variant>
 
+#include "checkpoint/dialects.hpp"
 #include "checkpoint/gguf.hpp"
 #include "checkpoint/owner.hpp"
 #include "format/elements.hpp"
@@ -52,8 +55,10 @@ constexpr auto kSuffixes = std::to_array<Suffixes>({
     // compressed-tensors
     {".weight_packed", ".weight_scale", ".bias", ".weight_global_scale", ".input_global_scale",
      Storage::rows, true},
-    // ModelOpt and Quark
+    // ModelOpt and Quark, whose NVFP4 differs in one name
     {".weight", ".weight_scale", ".bias", ".weight_scale_2", ".input_scale"},
+    {".weight", ".weight_scale", ".bias", ".weight_scale_2", ".input_scale_2"},
+    // ModelOpt's stacks
     {"", "_weight_scale", "_bias", "_weight_scale_2", "_input_scale", Storage::transposed},
     // DeepSeek-V4, and the same as transformers names it
     {".weight", ".scale", ".bias"},
@@ -81,44 +86,41 @@ const Modules& find_modules(const LayerTensors& tensors) {
       fmt::format("up projection for expert 0 under {:?}", tensors.block_prefix()));
 }
 
-/// Prefers a row whose codes and scales both exist. Failing that, either one shows what is missing.
+/// The row that names most of the module's tensors. If some are missing, it shows which.
 const Suffixes& find_suffixes(const TensorStore& store, const std::string& module) {
   if (module.starts_with("blk.")) return kGgml;
-  const Suffixes* best = &kSuffixes[1];
-  int best_score = 0;
-  for (const Suffixes& row : kSuffixes) {
-    const int score = (store.has(module + row.codes) ? 2 : 0) +
-                      (store.has(module + row.scales) ? 1 : 0) +
-                      (!row.global_scale.empty() && store.has(module + row.global_scale) ? 1 : 0);
-    if (score > best_score) best = &row;
-    best_score = std::max(score, best_score);
-  }
-  return *best;
+  const auto has = [&](std::string_view suffix) {
+    return !suffix.empty() && store.has(module + suffix);
+  };
+  return *std::ranges::max_element(kSuffixes, {}, [&](const Suffixes& row) {
+    return std::array{store.has(module + row.codes), has(row.scales), has(row.global_scale),
+                      has(row.input_scale)};
+  });
 }
 
-std::optional<Format> module_format(const TensorStore& store, const std::string& module) {
-  const Suffixes& suffixes = find_suffixes(store, module);
-  const std::string_view codes = store.get(module + suffixes.codes).tensor.type;
-  if (suffixes.storage == Storage::ggml) {
-    if (codes == "MXFP4") return Format::mxfp4;
-    if (codes == "NVFP4") return Format::nvfp4;
-  } else if (codes == "U8" || codes == "I8") {
-    const std::string_view scales = store.get(module + suffixes.scales).tensor.type;
-    if (scales == "U8" || scales == "F8_E8M0") return Format::mxfp4;
-    if (scales == "F8_E4M3") return Format::nvfp4;
-  }
-  return std::nullopt;
-}
-
-Format require_format(const TensorStore& store, const std::string& module) {
-  if (const auto format = module_format(store, module)) return *format;
-  const Suffixes& suffixes = find_suffixes(store, module);
+/// A module's format, or else the tensor that shows that it is not FP4.
+std::variant<Format, FoundTensor> module_format(const TensorStore& store, const std::string& module,
+                                                const Suffixes& suffixes) {
   const FoundTensor codes = store.get(module + suffixes.codes);
-  if (suffixes.storage != Storage::ggml &&
-      (codes.tensor.type == "U8" || codes.tensor.type == "I8")) {
-    store.get(module + suffixes.scales).refuse("FP4 scales are F8_E4M3, F8_E8M0 or U8");
+  if (suffixes.storage == Storage::ggml) {
+    if (codes.tensor.type == "MXFP4") return Format::mxfp4;
+    if (codes.tensor.type == "NVFP4") return Format::nvfp4;
+    return codes;
   }
-  codes.refuse("moe4 needs NVFP4 or MXFP4 experts");
+  if (codes.tensor.type != "U8" && codes.tensor.type != "I8") return codes;
+  const FoundTensor scales = store.get(module + suffixes.scales);
+  if (scales.tensor.type == "U8" || scales.tensor.type == "F8_E8M0") return Format::mxfp4;
+  if (scales.tensor.type == "F8_E4M3") return Format::nvfp4;
+  return scales;
+}
+
+Format require_format(const TensorStore& store, const std::string& module,
+                      const Suffixes& suffixes) {
+  const auto format = module_format(store, module, suffixes);
+  if (const auto* other = std::get_if<FoundTensor>(&format)) {
+    other->refuse(kNeedsFp4);
+  }
+  return std::get<Format>(format);
 }
 
 Fp4Matrix slice_rows(Fp4Matrix matrix, int64_t first, int64_t count, int64_t step) {
@@ -159,7 +161,7 @@ class ExpertReader {
         first_module_(module_name(tensors, modules_.up, 0)),
         suffixes_(find_suffixes(tensors.store(), first_module_)),
         spec_(model.spec) {
-    spec_.format = require_format(tensors.store(), first_module_);
+    spec_.format = require_format(tensors.store(), first_module_, suffixes_);
     validate(spec_, tensors.store().origin());
   }
 
@@ -193,7 +195,7 @@ class ExpertReader {
  private:
   Fp4Matrix matrix(std::string_view pattern, int expert, int64_t rows, int64_t columns) {
     const std::string module = module_name(tensors_, pattern, expert);
-    const Format format = require_format(tensors_.store(), module);
+    const Format format = require_format(tensors_.store(), module, suffixes_);
     const FoundTensor codes = tensors_.take(module + suffixes_.codes);
     if (format != spec_.format) {
       codes.refuse(fmt::format("is {} where {:?} is {}, and a layer must have one format",
@@ -286,9 +288,16 @@ class ExpertReader {
 
 std::optional<Format> stored_format(const LayerTensors& tensors) {
   const Modules& modules = find_modules(tensors);
-  const auto up = module_format(tensors.store(), module_name(tensors, modules.up, 0));
-  const auto down = module_format(tensors.store(), module_name(tensors, modules.down, 0));
-  return up == down ? up : std::nullopt;
+  std::optional<Format> common;
+  for (const std::string_view pattern : {modules.up, modules.down}) {
+    const std::string module = module_name(tensors, pattern, 0);
+    const auto found =
+        module_format(tensors.store(), module, find_suffixes(tensors.store(), module));
+    const auto* format = std::get_if<Format>(&found);
+    if (format == nullptr || common.value_or(*format) != *format) return std::nullopt;
+    common = *format;
+  }
+  return common;
 }
 
 LayerWeights read_experts(LayerTensors& tensors, const Architecture& model,

@@ -7,7 +7,7 @@
 
 namespace moe4 {
 
-/// The format of the layer's first expert; nothing if any of its matrices is not FP4.
+/// The format of the layer's first expert; nothing unless up and down are FP4, and alike.
 std::optional<Format> stored_format(const LayerTensors& tensors);
 
 /// Fills in the spec and the experts, whose views `owner` must keep alive. Checks every shape and

@@ -46,6 +46,13 @@ constexpr auto kFamilies = std::to_array<Family>({
      0,
      3,
      kClamped},
+    {"deepseek_v41",
+     {sqrt_softplus, true, 1.5},
+     selection_bias,
+     kScale | kScoring | kLimit,
+     0,
+     0,
+     kClamped},
     {"gemma4", {.rms_epsilon = 1e-6F}, normalized, 0, 0, 0, {ActivationKind::geglu}},
     {"glm4_moe", {sigmoid}, selection_bias, kRouting, 1},
     {"glm4_moe_lite", {sigmoid, true, 1.8F}, selection_bias, kRouting, 1},
@@ -124,6 +131,7 @@ RoutingRule read_routing(const Family& family, const Setting& text) {
   } else {
     change(family, kGroups, groups, rule.groups, groups.count(rule.groups));
   }
+  if (text["gate_temp"].number(1) != 1) refuse_for(family, text["gate_temp"]);
   const Setting method = text["topk_method"];
   const bool biased = family.router == selection_bias;
   const bool greedy = method.text() == "greedy" && !biased && rule.groups == 1;

@@ -9,6 +9,11 @@
 
 namespace moe4 {
 
+std::string printable(std::string_view text) {
+  const std::string quoted = fmt::format("{:?}", text.substr(0, kMaxQuoted));
+  return quoted.substr(1, quoted.size() - 2);
+}
+
 bool is_listed(const std::filesystem::path& path) {
   std::error_code ignored;
   return exists(symlink_status(path, ignored));

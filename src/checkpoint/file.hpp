@@ -17,7 +17,13 @@ inline constexpr size_t kMaxRank = 8;
 inline constexpr size_t kMaxShards = 4096;
 inline constexpr int kMaxLayers = 1024;
 
-/// Refuses a checkpoint, blaming `file`. Text from a file goes through "{:?}", which escapes it.
+/// The most of a file's text that an error repeats.
+inline constexpr size_t kMaxQuoted = 200;
+
+/// Shortens text from a file, and escapes what is not printable UTF-8.
+std::string printable(std::string_view text);
+
+/// Refuses a checkpoint, blaming `file`.
 template <class... Args>
 [[noreturn]] void refuse(const std::filesystem::path& file, fmt::format_string<Args...> message,
                          Args&&... args) {

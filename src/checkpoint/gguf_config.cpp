@@ -20,6 +20,7 @@ constexpr auto kArchitectures = std::to_array<GgufArchitecture>({
     {"deepseek2", "deepseek_v3", false, "softmax"},
     {"deepseek32", "deepseek_v32", false},
     {"deepseek4", "deepseek_v4", true},
+    {"deepseek41", "deepseek_v41", true},
     {"gemma4", "gemma4", true},
     {"glm-dsa", "glm_moe_dsa", false},
     {"glm4moe", "glm4_moe", false},

@@ -15,6 +15,7 @@ namespace {
 void prepare(std::string& text, const std::filesystem::path& file) {
   int depth = 0;
   size_t values = 0;
+  size_t lines = 0;
   for (size_t i = 0; i < text.size(); ++i) {
     const char symbol = text[i];
     if (symbol == '"') {
@@ -28,6 +29,10 @@ void prepare(std::string& text, const std::filesystem::path& file) {
       }
     } else if (symbol == ']' || symbol == '}') {
       --depth;
+    } else if (symbol == '\t' || symbol == '\r') {
+      text[i] = ' ';  // The parser's errors spell out each control character, slowly.
+    } else if (symbol == '\n' && ++lines > kMaxJsonValues) {
+      refuse(file, "its JSON has more than the limit of {} lines", kMaxJsonValues);
     } else if (symbol == 'I' && text.compare(i, 8, "Infinity") == 0) {
       text.replace(i, 8, "1e308   ");
     } else if (symbol == 'N' && text.compare(i, 3, "NaN") == 0) {
@@ -50,7 +55,7 @@ Json parse_json(std::string_view text, const std::filesystem::path& file) {
     value = Json::parse(copy);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
-    refuse(file, "is not valid UTF-8 JSON: {:?}", what.substr(what.find(' ') + 1, 200));
+    refuse(file, "is not valid UTF-8 JSON: {}", printable(what.substr(what.find(' ') + 1)));
   }
   if (!value.is_object()) refuse(file, "holds a JSON {}, but needs an object", value.type_name());
   return value;
@@ -65,7 +70,7 @@ Setting Setting::operator[](std::string_view key) const {
   if (*this && !value_->is_object()) refuse("must be an object");
   const auto found = value_->find(key);
   return {found == value_->end() ? kAbsent : *found, *file_,
-          key_.empty() ? std::string(key) : fmt::format("{}.{}", key_, key)};
+          key_.empty() ? std::string(key) : fmt::format("{}.{}", key_.substr(0, kMaxQuoted), key)};
 }
 
 Setting Setting::any_of(std::initializer_list<std::string_view> keys) const {
@@ -86,7 +91,8 @@ std::vector<Setting> Setting::items() const {
   }
   std::vector<Setting> result;
   for (const Json& item : *value_) {
-    result.emplace_back(item, *file_, fmt::format("{}[{}]", key_, result.size()));
+    result.emplace_back(item, *file_,
+                        fmt::format("{}[{}]", key_.substr(0, kMaxQuoted), result.size()));
   }
   return result;
 }
@@ -122,7 +128,8 @@ std::string_view Setting::text(std::string_view fallback) const {
 
 void Setting::refuse(std::string_view reason) const {
   const std::string value = value_->dump(-1, ' ', true, Json::error_handler_t::replace);
-  moe4::refuse(*file_, "{} is {:.100}, but {}", key_, *this ? value : "missing", reason);
+  moe4::refuse(*file_, "{} is {}, but {}", printable(key_),
+               *this ? value.substr(0, kMaxQuoted) : "missing", reason);
 }
 
 }  // namespace moe4

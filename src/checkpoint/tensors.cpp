@@ -46,9 +46,8 @@ int64_t stored_size(const Tensor& tensor, std::string_view name,
 }
 
 void FoundTensor::refuse(std::string_view reason) const {
-  const std::string type = fmt::format("{:?}", tensor.type.substr(0, 20));
-  moe4::refuse(file, "tensor {:?} is {} {}, but {}", name.substr(0, 200),
-               type.substr(1, type.size() - 2), tensor.shape, reason);
+  moe4::refuse(file, R"(tensor "{}" is {} {}, but {})", printable(name), printable(tensor.type),
+               tensor.shape, reason);
 }
 
 void TensorStore::place(const std::string& name, Files::iterator file) {

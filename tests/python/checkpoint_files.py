@@ -148,6 +148,13 @@ def quark():
     return files.add_experts(BLOCK, PROJECTIONS, 32, ("weight", "U8"), ("weight_scale", "U8"))
 
 
+def quark_nvfp4():
+    stages = [{"dtype": "fp4", "group_size": 16}, {"dtype": "fp8_e4m3", "is_scale_quant": True}]
+    files = configured("qwen3_moe", quark_config() | {"global_quant_config": {"weight": stages}})
+    scales, scalars = ("weight_scale", "F8_E4M3"), ["weight_scale_2", "input_scale_2"]
+    return files.add_experts(BLOCK, PROJECTIONS, 16, ("weight", "U8"), scales, scalars)
+
+
 def quark_gpt_oss():
     files = configured("gpt_oss", quark_config()).add_biased_router(f"{BLOCK}.router")
     for expert in range(EXPERTS):
@@ -179,6 +186,7 @@ DIALECTS = [
     (compressed_tensors, "compressed-tensors", "nvfp4"),
     (deepseek_v4, "deepseek-v4", "mxfp4"),
     (quark, "quark", "mxfp4"),
+    (quark_nvfp4, "quark", "nvfp4"),
     (quark_gpt_oss, "quark", "mxfp4"),
     (gpt_oss, "gpt-oss", "mxfp4"),
     (gpt_oss_original, "gpt-oss-original", "mxfp4"),
