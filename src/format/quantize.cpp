@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <span>
 #include <vector>
 
 #include "fail.hpp"
+#include "format/blocks.hpp"
 #include "format/elements.hpp"
 #include "layer/parallel.hpp"
 #include "layer/validation.hpp"
@@ -47,33 +47,15 @@ void load_row(const Matrix values, int64_t row, std::span<float> to) {
   for (int64_t i = 0; i < std::ssize(to); ++i) to[i] = load_float(values, row, i);
 }
 
-/// NaN if any value is: the bits of magnitudes order like integers, with NaN on top.
-float largest_magnitude(std::span<const float> values) {
-  int32_t bits = 0;
-  for (const float value : values) bits = std::max(bits, bits_as<int32_t>(value) & INT32_MAX);
-  return bits_as<float>(bits);
-}
-
 float finite_peak(const Matrix& values) {
   std::vector<float> peaks(values.rows);
   for_each_row(values, [&](int64_t row, std::span<float> buffer) {
     load_row(values, row, buffer);
-    peaks[row] = largest_magnitude(buffer);
+    peaks[row] = largest_magnitude(buffer.data(), values.columns);
     require(std::isfinite(peaks[row]), "values has {} in row {}, but must be finite", peaks[row],
             row);
   });
-  return largest_magnitude(peaks);
-}
-
-/// Puts the block's peak in [3.5, 7), where it rounds to 4 or 6: clipping 7 to 6 costs no more than
-/// rounding it to 8 would, and leaves the other values a finer grid.
-uint8_t mxfp4_scale(float peak) {
-  const int exponent = static_cast<int>((bits_as<uint32_t>(peak) + (1U << 21)) >> 23);
-  return std::clamp(exponent - 2, 0, 252);  // 6 * 2^(252 - 127) is the last that FP32 holds.
-}
-
-uint8_t nvfp4_scale(float peak, float global_scale) {
-  return std::max<uint8_t>(encode_e4m3(peak / (kE2M1Max * global_scale)), 1);
+  return largest_magnitude(peaks.data(), values.rows);
 }
 
 }  // namespace
@@ -82,24 +64,15 @@ float quantize(Format format, const Matrix& values, const Matrix& codes, const M
   expect_layout(format, values, codes, scales);
   expect_apart({"codes", codes}, {{"values", values}, {"scales", scales}});
   expect_apart({"scales", scales}, {{"values", values}});
-  const float peak = finite_peak(values);
-  const bool scaled = format == Format::nvfp4 && peak > 0;
-  const float global_scale = scaled ? std::max(peak / (kE2M1Max * kE4M3Max), FLT_MIN) : 1;
+  const float global_scale = global_scale_for(format, finite_peak(values));
   const int size = block_size(format);
   for_each_row(values, [=](int64_t row, std::span<float> buffer) {
     load_row(values, row, buffer);
     for (int64_t index = 0; index < scales.columns; ++index) {
-      const auto block = buffer.subspan(index * size, size);
-      const float top = largest_magnitude(block);
-      const uint8_t scale =
-          format == Format::mxfp4 ? mxfp4_scale(top) : nvfp4_scale(top, global_scale);
-      *scales.at(row, index) = std::byte{scale};
-      const float step = decode_scale(format, scale) * global_scale;
-      for (float& value : block) value /= step;
-    }
-    for (int64_t i = 0; i < codes.columns; ++i) {
-      *codes.at(row, i) =
-          static_cast<std::byte>(encode_e2m1(buffer[2 * i]) | encode_e2m1(buffer[2 * i + 1]) << 4);
+      std::array<uint8_t, block_size(Format::mxfp4) / 2> pairs{};
+      *scales.at(row, index) =
+          std::byte{quantize_block(format, &buffer[index * size], global_scale, pairs.data())};
+      for (int i = 0; i < size / 2; ++i) *codes.at(row, index * size / 2 + i) = std::byte{pairs[i]};
     }
   });
   return global_scale;

@@ -3,11 +3,29 @@
 #include <array>
 
 #include "device/transfer.hpp"
+#include "format/blocks.hpp"
 #include "layer/activation.hpp"
 #include "layer/arena.hpp"
 
 namespace moe4 {
 namespace {
+
+/// Rounds tokens, laid end to end, to FP4. `calibrated` is as calibrated_scale gives it.
+void round_to_fp4(Format format, float calibrated, int width, std::vector<double>& tokens) {
+  const int size = block_size(format);
+  for (auto value = tokens.begin(); value != tokens.end();) {
+    const std::vector<float> token(value, value + width);
+    const float global_scale =
+        calibrated > 0 ? calibrated
+                       : global_scale_for(format, largest_magnitude(token.data(), width));
+    for (int first = 0; first < width; first += size) {
+      std::array<uint8_t, block_size(Format::mxfp4) / 2> pairs{};
+      const uint8_t scale = quantize_block(format, &token[first], global_scale, pairs.data());
+      const double step = double{decode_scale(format, scale)} * global_scale;
+      for (int i = 0; i < size; ++i) *value++ = decode_e2m1(pairs[i / 2] >> i % 2 * 4 & 0xF) * step;
+    }
+  }
+}
 
 /// One matrix inside an expert's packed bytes: a plain copy of its parts.
 struct StoredMatrix {
@@ -15,6 +33,7 @@ struct StoredMatrix {
   int columns;
   int blocks;
   float* global_scale;
+  float* input_scale;
   float* bias;
   uint8_t* codes;
   uint8_t* scales;
@@ -24,12 +43,14 @@ struct StoredMatrix {
         columns(columns),
         blocks(columns / block_size(format)),
         global_scale(arena.take<float>(1)),
+        input_scale(arena.take<float>(1)),
         bias(arena.take<float>(rows)),
         codes(arena.take<uint8_t>(size_t{1} * rows * columns / 2)),
         scales(arena.take<uint8_t>(size_t{1} * rows * blocks)) {}
 
   void store(const Fp4Matrix& source) const {
     *global_scale = source.global_scale;
+    *input_scale = source.input_scale;
     for (int row = 0; row < rows; ++row) {
       bias[row] = source.bias.present() ? load_float(source.bias, 0, row) : 0;
     }
@@ -89,13 +110,22 @@ struct StoredExpert {
         up(arena, spec.format, spec.intermediate, spec.hidden),
         down(arena, spec.format, spec.hidden, spec.intermediate) {}
 
-  [[nodiscard]] std::vector<double> apply(const LayerSpec& spec,
-                                          const std::vector<double>& inputs) const {
+  [[nodiscard]] std::vector<double> apply(const Problem& problem,
+                                          std::vector<double> inputs) const {
+    const LayerSpec& spec = problem.spec;
+    const bool fp4 = problem.activations == Precision::fp4;
+    const auto calibrated = [&](const StoredMatrix& matrix) {
+      return matrix.rows != 0 ? calibrated_scale(spec.format, *matrix.input_scale) : 0;
+    };
+    // Gate and up share one rounded input, and the larger scale clips less.
+    if (fp4)
+      round_to_fp4(spec.format, std::max(calibrated(gate), calibrated(up)), spec.hidden, inputs);
     const std::vector<double> gates = gate.apply(spec.format, inputs);
     std::vector<double> hidden = up.apply(spec.format, inputs);
     for (size_t i = 0; i < hidden.size(); ++i) {
       hidden[i] = activate(spec.activation, gates.empty() ? 0 : gates[i], hidden[i]);
     }
+    if (fp4) round_to_fp4(spec.format, calibrated(down), spec.intermediate, hidden);
     return down.apply(spec.format, hidden);
   }
 };
@@ -106,15 +136,16 @@ struct Slot {
 };
 
 /// Adds one expert's weighted outputs to the sums of the tokens that chose it.
-void add_expert(const LayerSpec& spec, const StoredExpert& expert, std::span<const Slot> slots,
+void add_expert(const Problem& problem, const StoredExpert& expert, std::span<const Slot> slots,
                 const Matrix& x, double* sums) {
+  const LayerSpec& spec = problem.spec;
   std::vector<double> inputs;
   for (const Slot& slot : slots) {
     for (int i = 0; i < spec.hidden; ++i) {
       inputs.push_back(load_float(x, slot.token, i) * (spec.weights_on_input ? slot.weight : 1));
     }
   }
-  const std::vector<double> outputs = expert.apply(spec, inputs);
+  const std::vector<double> outputs = expert.apply(problem, std::move(inputs));
   const double* output = outputs.data();
   for (const Slot& slot : slots) {
     double* sum = sums + int64_t{slot.token} * spec.hidden;
@@ -152,7 +183,7 @@ class ReferenceBackend final : public Backend {
 
   [[nodiscard]] std::optional<std::string> refusal(const Problem& problem) const override {
     if (problem.device.device.kind != DeviceKind::cpu) return "runs only on the CPU";
-    if (problem.activations != Precision::bf16) return "has no lossy activations";
+    if (problem.activations == Precision::fp8) return "has no fp8 activations";
     return std::nullopt;
   }
 
@@ -201,7 +232,7 @@ class ReferenceBackend final : public Backend {
       const StoredExpert expert(spec, job.packed + row * expert_bytes(problem));
       for (std::span<const Slot> rest = slots_of[row]; !rest.empty();) {
         const size_t taken = std::min(kSlotsAtOnce, rest.size());
-        add_expert(spec, expert, rest.first(taken), job.x, sums);
+        add_expert(problem, expert, rest.first(taken), job.x, sums);
         rest = rest.subspan(taken);
       }
     }
