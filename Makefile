@@ -1,0 +1,85 @@
+# Each target installs what it needs into .venv, and builds under build/.
+MODEL ?= gpt-oss-20b
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export VIRTUAL_ENV := $(CURDIR)/.venv
+.DEFAULT_GOAL := run
+.PHONY: run test test-torch test-install sanitize lint format wheel build-test configure-test clean
+
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o ^GPU)
+HAS_NVCC := $(shell command -v nvcc)
+SOURCES = $(shell git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh')
+# A file or folder of that name wins over a built-in model.
+SUBJECT = $$([ -e "$$MODEL" ] || echo --model) "$$MODEL"
+export MODEL
+
+# $(call configure,folder,options)
+configure = cmake -S . -B build/$1 -G Ninja -DPython_EXECUTABLE=$(VIRTUAL_ENV)/bin/python $2
+compile = cmake --build build/$1 -j $(JOBS)
+
+.venv/bin/uv:
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet uv==0.14.0
+
+.venv/%.installed: pyproject.toml | .venv/bin/uv
+	uv pip install --group $*
+	@touch $@
+
+## Checks and times a layer on the best device present. MODEL is a checkpoint or a model's name.
+run: .venv/build.installed
+	$(call configure,run,-DMOE4_CUDA=$(if $(HAS_GPU),ON,OFF) -DMOE4_PYTHON=OFF)
+	$(call compile,run)
+	build/run/python/moe4/bin/moe4 check $(SUBJECT)
+	build/run/python/moe4/bin/moe4 bench $(SUBJECT)
+
+configure-test: .venv/test.installed
+	$(call configure,test,-DMOE4_TESTS=ON -DMOE4_CUDA=$(if $(HAS_GPU)$(HAS_NVCC),ON,OFF) \
+	  "-DMOE4_CUDA_ARCHITECTURES=$(if $(HAS_GPU),native,80;90)")
+
+build-test: configure-test
+	$(call compile,test)
+
+## The tests that need no torch. Those that need a GPU skip without one.
+test: build-test
+	ctest --test-dir build/test --output-on-failure -j $(JOBS)
+	PYTHONPATH=$(CURDIR)/build/test/python pytest tests/python
+
+## The tests against torch, transformers and the packages that write checkpoints.
+test-torch: build-test .venv/torch.installed
+	PYTHONPATH=$(CURDIR)/build/test/python pytest tests/torch
+
+## Installs the last commit as users do, and uses it from Python, the shell and CMake.
+test-install: .venv/test.installed
+	pytest tests/install
+
+## The host code's tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+sanitize: .venv/test.installed
+	$(call configure,sanitize,-DMOE4_TESTS=ON -DMOE4_CUDA=OFF -DCMAKE_BUILD_TYPE=Sanitize \
+	  "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
+	$(call compile,sanitize)
+	GTEST_FILTER='-*Heavy*' ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitize/python \
+	  pytest tests/python -k 'not test_command and not test_readme'
+
+lint: configure-test .venv/lint.installed
+	@clang-format --dry-run --Werror $(SOURCES)
+	ruff format --check
+	ruff check
+	mypy
+	run-clang-tidy.py -p build/test -j $(JOBS) -quiet '\.cpp$$'
+
+format: .venv/lint.installed
+	@clang-format -i $(SOURCES)
+	ruff format
+
+## One manylinux wheel in dist/, for every GPU and every Python from 3.11 on.
+wheel: .venv/wheel.installed
+	rm -rf build/wheel
+	CUDAARCHS=$${CUDAARCHS:-all} CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) uv build --wheel -o build/wheel
+	auditwheel repair build/wheel/*.whl -w dist
+
+clean:
+	rm -rf build dist .venv
