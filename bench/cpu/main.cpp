@@ -6,7 +6,6 @@
 #include <random>
 #include <thread>
 
-#include "format/numbers.hpp"
 #include "ggml_layer.hpp"
 #include "moe4/layer.hpp"
 #include "moe4/models.hpp"
@@ -22,6 +21,7 @@ struct Options {
   std::vector<int> threads{describe({}).multiprocessors};
   std::string tactic;
   double seconds = 1;
+  bool alone = false;
 };
 
 /// ggml's product takes no global scale, so NVFP4's moves into the block scales.
@@ -108,14 +108,23 @@ double error(std::span<const float> actual, std::span<const float> expected) {
   return 100 * std::sqrt(difference / norm);
 }
 
+/// The first token's errors in moe4 and in ggml.
+std::array<double, 2> errors_of(const LayerWeights& weights, const Tokens& tokens,
+                                const GgmlLayer& ggml) {
+  const LayerSpec& spec = weights.spec;
+  const Layer reference(weights, Device{},
+                        {.engine = {.backend = "reference"}, .ep = {0, spec.experts / spec.top_k}});
+  Tokens first(spec, 1);  // Every batch's first token starts on the first experts.
+  std::copy_n(tokens.x.begin(), spec.hidden, first.x.begin());
+  reference.forward(first.batch());
+  return {error(tokens.out, first.out), error(ggml.output(), first.out)};
+}
+
 void compare(const std::string& model, const Options& options) {
   const LayerSpec spec = model_spec(model);
   const LayerWeights weights = weights_for_both(spec);
   const Layer layer(weights, Device{}, {.engine = {.backend = "cpu"}});
-  GgmlLayer ggml(weights);
-  Tokens first(spec, 1);  // Every batch's first token has these experts.
-  const Layer reference(weights, Device{},
-                        {.engine = {.backend = "reference"}, .ep = {0, spec.experts / spec.top_k}});
+  const auto ggml = options.alone ? nullptr : std::make_unique<GgmlLayer>(weights);
   for (const int count : options.tokens) {
     for (const int threads : options.threads) {
       DeviceInfo cpu = describe({});
@@ -124,25 +133,26 @@ void compare(const std::string& model, const Options& options) {
       const std::string tactic =
           options.tactic.empty() ? engine.tactic_for(count).name : options.tactic;
       Tokens tokens(spec, count);
-      ggml.prepare(tokens.x, tokens.weights, threads);
       const auto ours = [&] { engine.run(layer.experts(), tokens.batch(), {.tactic = tactic}); };
-      const auto theirs = [&] { ggml.run(tokens.ids); };
-
+      fmt::print("{:16} {:12} {:7} {:6} ", model, tactic, threads, count);
       ours();
-      theirs();
-      std::copy_n(tokens.x.begin(), spec.hidden, first.x.begin());
-      reference.forward(first.batch());
-      const std::array errors{error(tokens.out, first.out), error(ggml.output(), first.out)};
+      if (options.alone) {
+        fmt::println("{:9.3f}", least_milliseconds(tokens, options.seconds, ours));
+        continue;
+      }
 
-      constexpr int kTurns = 2;
+      ggml->prepare(tokens.x, tokens.weights, threads);
+      const auto theirs = [&] { ggml->run(tokens.ids); };
+      theirs();
+      const std::array errors = errors_of(weights, tokens, *ggml);
+      constexpr int kTurns = 3;
       std::array<double, 2> times{INFINITY, INFINITY};
       for (int turn = 0; turn < kTurns; ++turn) {
         times[0] = std::min(times[0], least_milliseconds(tokens, options.seconds / kTurns, ours));
         times[1] = std::min(times[1], least_milliseconds(tokens, options.seconds / kTurns, theirs));
       }
-      fmt::println("{:16} {:12} {:7} {:6} {:9.3f} {:9.3f} {:6.2f} {:9.2f}% {:9.2f}%", model, tactic,
-                   threads, count, times[0], times[1], times[1] / times[0], errors[0], errors[1]);
-      std::fflush(stdout);
+      fmt::println("{:9.3f} {:9.3f} {:6.2f} {:9.2f}% {:9.2f}%", times[0], times[1],
+                   times[1] / times[0], errors[0], errors[1]);
     }
   }
 }
@@ -158,7 +168,9 @@ int main(int argc, char** argv) try {
   app.add_option("--threads", options.threads)->check(CLI::PositiveNumber);
   app.add_option("--tactic", options.tactic, "moe4's instruction set, such as avx2");
   app.add_option("--seconds", options.seconds, "For each library in each row");
+  app.add_flag("--alone", options.alone, "Leave ggml out");
   CLI11_PARSE(app, argc, argv);
+  std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
   ggml_log_set([](ggml_log_level /*level*/, const char* /*text*/, void* /*data*/) {}, nullptr);
   fmt::println("{:16} {:12} {:>7} {:>6} {:>9} {:>9} {:>6} {:>10} {:>10}", "model", "tactic",
                "threads", "tokens", "moe4 ms", "ggml ms", "ratio", "moe4 error", "ggml error");

@@ -18,8 +18,8 @@ constexpr int64_t kValuesPerThread = 1 << 15;
 
 int threads_of(const Problem& problem) { return std::max(problem.device.multiprocessors, 1); }
 
-/// A wave has work enough to hide each stage's start and end.
-int wave_slots(const Problem& problem) { return kTeamSlots * std::max(threads_of(problem), 2); }
+/// Enough to hide each stage's start and end. More would spill from the cache.
+int wave_slots(const Problem& problem) { return kTeamSlots / 2 * std::max(threads_of(problem), 4); }
 
 Workspace lay_out(const Problem& problem, int64_t tokens, int word_columns, Arena& arena) {
   const PackedExpert layout(problem.spec);

@@ -27,6 +27,18 @@ HWY_INLINE void multiply_tiles() {
                "i"(kWeights));
 }
 
+/// While four pages are read, fetches the next four into L2 side by side. A Xeon's core has too few
+/// requests in flight on one page to stream at its best.
+struct NextFourPages {
+  static HWY_INLINE void fetch(const void* current) {
+    constexpr uintptr_t kLine = 64;
+    constexpr uintptr_t kPage = NextPage::kBytes;
+    const uintptr_t offset = reinterpret_cast<uintptr_t>(current) % (4 * kPage);
+    const uint8_t* next = static_cast<const uint8_t*>(current) - offset + 4 * kPage;
+    __builtin_prefetch(next + offset / kLine % 4 * kPage + offset / kLine / 4 * kLine, 0, 2);
+  }
+};
+
 /// Tiles 0 to 3 hold the sums of up to 16 slots over the whole panel, tile 4 their activations, and
 /// tiles 5 to 7 take turns with the weights. Even one slot goes this way, to keep its bits.
 class AmxMultiplier {
@@ -55,7 +67,7 @@ class AmxMultiplier {
     // One tile of slots keeps its sums in place from chunk to chunk.
     const bool resident = product.slots == tile_slots_;
     for_each_chunk<Arithmetic, kFormat>(product, [&](const Product& chunk, bool first) HWY_ATTR {
-      decode<Arithmetic, kFormat, kPanelRows / kLanes>(
+      decode<Arithmetic, kFormat, kPanelRows / kLanes, NextFourPages>(
           chunk.blocks, 0, chunk.columns, [&](int64_t word, int v, Words weights) MOE4_LAMBDA {
             hn::Store(weights, kWords, decoded_.at(word, v * kLanes));
           });

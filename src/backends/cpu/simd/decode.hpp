@@ -139,12 +139,18 @@ struct Bf16Arithmetic {
 
 #endif
 
-/// Weights are fetched this far ahead of their use: the hardware's prefetcher stops at each page.
-constexpr int kPrefetchBytes = 4096;
+/// Fetches weights a page ahead of their use: the hardware's prefetcher stops at each page's end.
+struct NextPage {
+  static constexpr int kBytes = 4096;
+
+  static HWY_INLINE void fetch(const void* current) {
+    hwy::Prefetch(static_cast<const uint8_t*>(current) + kBytes);
+  }
+};
 
 /// Decodes kVectors vectors of rows, from `first_row` on, over `columns` of a panel's blocks.
 /// Calls visit(word, vector, weights), for each vector in the order of its words.
-template <class Arithmetic, Format kFormat, int kVectors, class Visit>
+template <class Arithmetic, Format kFormat, int kVectors, class Ahead, class Visit>
 HWY_INLINE void decode(const uint8_t* block, int first_row, int columns, Visit visit) {
   constexpr int kGroupWords = kGroupColumns / Arithmetic::kWordColumns;
   constexpr int kGroups = block_size(kFormat) / kGroupColumns;
@@ -154,13 +160,13 @@ HWY_INLINE void decode(const uint8_t* block, int first_row, int columns, Visit v
     std::array<typename Arithmetic::template Decoder<kFormat>, kVectors> decoders;
     MOE4_UNROLL
     for (int v = 0; v < kVectors; ++v) decoders[v].start_block(block + first_row + v * kLanes);
-    hwy::Prefetch(block + kPrefetchBytes);
+    Ahead::fetch(block);
     block += kPanelRows;
     HWY_UNROLL(1)
     for (int group = 0; group < kGroups; ++group) {
       const Word* codes = reinterpret_cast<const Word*>(block) + first_row;
       MOE4_UNROLL
-      for (int row = 0; row < kRows; row += 16) hwy::Prefetch(codes + row + kPrefetchBytes / 4);
+      for (int row = 0; row < kRows; row += 16) Ahead::fetch(codes + row);
       MOE4_UNROLL
       for (int i = 0; i < kGroupWords; ++i) {
         MOE4_UNROLL

@@ -81,7 +81,7 @@ class VectorMultiplier {
     const int bytes_per_step = ceil_div(kChunkBytes, std::max(tiles, 1) * kChunkWords);
     for_each_chunk<Arithmetic, kFormat>(product, [&](const Product& chunk, bool first) HWY_ATTR {
       lead(chunk, first, decoded_);
-      Prefetcher ahead{chunk.blocks + kChunkBytes + kPrefetchBytes, bytes_per_step};
+      Prefetcher ahead{chunk.blocks + kChunkBytes + NextPage::kBytes, bytes_per_step};
       for (int slot = leading; slot < chunk.slots; slot += kTileSlots) {
         follow(chunk, first, slot, ahead);
       }
@@ -112,7 +112,7 @@ class VectorMultiplier {
     const Word* HWY_RESTRICT activations = chunk.activations;
     for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
       Tile<Arithmetic, kVectors, kSlots> tile(chunk.sums + row, first);
-      decode<Arithmetic, kFormat, kVectors>(
+      decode<Arithmetic, kFormat, kVectors, NextPage>(
           chunk.blocks, row, chunk.columns, [&](int64_t word, int v, Words weights) MOE4_LAMBDA {
             if constexpr (kKeep) hn::Store(weights, kWords, decoded.at(word, row + v * kLanes));
             MOE4_UNROLL
