@@ -15,7 +15,7 @@ add_custom_target(fuzz_seeds
           ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/seeds.py corpus)
 add_custom_target(fuzz)
 
-foreach(name config gguf safetensors)
+foreach(name config gguf safetensors tuning_cache)
   add_executable(${name}_fuzzer EXCLUDE_FROM_ALL ${name}.cpp)
   target_link_libraries(${name}_fuzzer PRIVATE moe4_parsers)
   add_custom_target(fuzz_${name} USES_TERMINAL
@@ -24,3 +24,4 @@ foreach(name config gguf safetensors)
   add_dependencies(fuzz_${name} fuzz_seeds)
   add_dependencies(fuzz fuzz_${name})
 endforeach()
+target_sources(tuning_cache_fuzzer PRIVATE ../../src/tuning/cache.cpp)

@@ -20,6 +20,8 @@ MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a.experts": make
 
 
 def seeds(scratch):
+    buckets = b'[{"tokens": 8, "tactic": "few"}, {"tokens": 4096, "tactic": "many"}]'
+    yield "tuning_cache", b'{"version": 1, "key": @, "buckets": %s}' % buckets
     for maker, *_ in make.DIALECTS:
         files = maker()
         config = json.dumps(files.config).encode() + b"\0"
