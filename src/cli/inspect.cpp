@@ -45,6 +45,9 @@ Json inspect(const Arguments& arguments) {
                              spec.weights_on_input ? ", weights on the input" : ""));
   row("MoE layers", as_ranges(info.moe_layers));
   if (!info.hash_layers.empty()) row("hash-routed", as_ranges(info.hash_layers));
+  if (!arguments.checkpoint.empty()) {
+    row("on disk", info.present_layers.empty() ? "none" : as_ranges(info.present_layers));
+  }
   row("experts", gigabytes(static_cast<double>(info.bytes)));
   return {{"family", info.family},
           {"dialect", info.dialect},
@@ -52,6 +55,7 @@ Json inspect(const Arguments& arguments) {
           {"router_input", info.router_input},
           {"moe_layers", info.moe_layers},
           {"hash_layers", info.hash_layers},
+          {"present_layers", info.present_layers},
           {"bytes", info.bytes}};
 }
 

@@ -73,7 +73,10 @@ Subject load_subject(const Arguments& arguments) {
     source = fmt::format("{} with random weights", arguments.model);
   } else {
     const Checkpoint checkpoint(arguments.checkpoint);
-    const int index = arguments.layer.value_or(checkpoint.info().moe_layers.at(0));
+    const auto first_layer = [](const CheckpointInfo& info) {
+      return (info.present_layers.empty() ? info.moe_layers : info.present_layers).front();
+    };
+    const int index = arguments.layer ? *arguments.layer : first_layer(checkpoint.info());
     weights = checkpoint.layer(index);
     report = {{"checkpoint", arguments.checkpoint}, {"layer", index}};
     source = fmt::format("layer {} of {}", index, arguments.checkpoint);
