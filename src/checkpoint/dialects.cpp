@@ -126,7 +126,8 @@ Dialect read_dialect(const Setting& config, const Setting& modelopt) {
   if (method.text() == "compressed-tensors") return read_compressed_tensors(quantization);
   if (method.text() == "quark") return read_quark(quantization);
   // A re-export keeps the keys of the model that it came from, so ModelOpt's own come first.
-  for (const Setting& place : {modelopt["quantization"], modelopt, quantization}) {
+  for (const Setting& place :
+       {modelopt["quantization"], modelopt, quantization["quantization"], quantization}) {
     if (place["quant_algo"]) return read_modelopt(place);
   }
   if (method.text() == "mxfp4") return {"gpt-oss"};

@@ -115,6 +115,10 @@ Scoring read_scoring(const Setting& setting, Scoring fallback) {
 
 RoutingRule read_routing(const Family& family, const Setting& text) {
   RoutingRule rule = family.routing;
+  // Python's None turns these off, where leaving them out gives the family's default.
+  const auto is_none = [&](const char* key) { return text.json().contains(key) && !text[key]; };
+  if (is_none("n_group")) rule.groups = rule.top_groups = 1;
+  if (is_none("norm_topk_prob") && (family.reads & kNorm) != 0) rule.renormalize = false;
   const Setting scoring = text.any_of({"scoring_func", "moe_router_activation_func"});
   const Setting norm = text.any_of({"norm_topk_prob", "moe_renormalize"});
   const Setting scale = text["routed_scaling_factor"];
@@ -162,6 +166,7 @@ Activation read_activation(const Family& family, const Setting& text) {
              !(activation == kOpenAi && name == "swigluoai")) {
     refuse_for(family, setting);
   }
+  if (!setting && text["activation_situ_beta"]) setting.refuse("activation_situ_beta is set");
   const Setting limit = text["swiglu_limit"];
   const Setting alpha = text["swiglu_alpha"];
   const float bound = limit.number(activation.limit);

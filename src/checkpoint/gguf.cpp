@@ -25,7 +25,7 @@ constexpr auto kGgmlTypes = std::to_array<std::string_view>(
      "I64",     "F64",   "IQ1_M",  "BF16",  "",      "",       "",     "TQ1_0",   "TQ2_0",
      "",        "",      "",       "MXFP4", "NVFP4"});
 
-enum class ValueType : uint32_t {  // NOLINT(performance-enum-size): as stored.
+enum class ValueType : uint32_t {
   u8,
   i8,
   u16,
@@ -84,7 +84,7 @@ class HeaderReader {
   template <class T>
   T next() {
     T value;
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 

@@ -1,7 +1,6 @@
 #include "checkpoint/safetensors.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "checkpoint/settings.hpp"
 
@@ -71,7 +70,7 @@ void read_index(const fs::path& folder, TensorStore& store) {
 TensorFile read_safetensors(const fs::path& path) {
   TensorFile result{MappedFile(path)};
   uint64_t size = 0;
-  std::memcpy(&size, result.file.range(0, sizeof size).data(), sizeof size);
+  result.file.range(0, sizeof size).copy(reinterpret_cast<char*>(&size), sizeof size);
   if (size > kMaxHeaderBytes) {
     refuse(path, "is not a safetensors file, or has a header of {} bytes, where the limit is {}",
            size, kMaxHeaderBytes);

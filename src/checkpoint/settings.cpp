@@ -10,9 +10,16 @@
 namespace moe4 {
 namespace {
 
-/// Enforces the limits before the parser spends memory, and respells Python's two extra words in
-/// as many bytes. NaN becomes a value that no setting accepts.
-void prepare(std::string& text, const std::filesystem::path& file) {
+/// Enforces the limits before the parser spends memory, and respells Python's two extra words.
+std::string prepare(std::string_view text, const std::filesystem::path& file) {
+  std::string result;
+  result.reserve(text.size());
+  size_t copied = 0;
+  const auto respell = [&](size_t at, std::string_view word, std::string_view spelling) {
+    if (!text.substr(at).starts_with(word)) return;
+    result.append(text, copied, at - copied).append(spelling);
+    copied = at + word.size();
+  };
   int depth = 0;
   size_t values = 0;
   size_t lines = 0;
@@ -30,16 +37,17 @@ void prepare(std::string& text, const std::filesystem::path& file) {
     } else if (symbol == ']' || symbol == '}') {
       --depth;
     } else if (symbol == '\t' || symbol == '\r') {
-      text[i] = ' ';  // The parser's errors spell out each control character, slowly.
+      respell(i, {&symbol, 1},
+              " ");  // The parser's errors spell out each control character, slowly.
     } else if (symbol == '\n' && ++lines > kMaxJsonValues) {
       refuse(file, "its JSON has more than the limit of {} lines", kMaxJsonValues);
-    } else if (symbol == 'I' && text.compare(i, 8, "Infinity") == 0) {
-      text.replace(i, 8, "1e308   ");
-    } else if (symbol == 'N' && text.compare(i, 3, "NaN") == 0) {
-      text.replace(i, 3, " []");
-      i += 2;
+    } else if (symbol == 'I') {
+      respell(i, "Infinity", "1e308");
+    } else if (symbol == 'N' && i >= copied) {
+      respell(i, "NaN", R"("NaN")");
     }
   }
+  return std::move(result.append(text, copied));
 }
 
 }  // namespace
@@ -48,11 +56,10 @@ Json parse_json(std::string_view text, const std::filesystem::path& file) {
   if (text.size() > kMaxHeaderBytes) {
     refuse(file, "has {} bytes of JSON, but the limit is {}", text.size(), kMaxHeaderBytes);
   }
-  std::string copy(text);
-  prepare(copy, file);
+
   Json value;
   try {
-    value = Json::parse(copy);
+    value = Json::parse(prepare(text, file));
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
     refuse(file, "is not valid UTF-8 JSON: {}", printable(what.substr(what.find(' ') + 1)));

@@ -132,6 +132,16 @@ def test_reads_a_config_however_it_was_saved(tmp_path, save):
     assert moe4.Checkpoint(tmp_path).spec == expected
 
 
+def test_a_null_setting_is_off_and_an_absent_one_is_the_default(tmp_path):
+    files = make.modelopt()
+    files.config |= {"model_type": "deepseek_v3", "num_experts": 16, "num_hidden_layers": 4}
+    routing = moe4.Checkpoint(files.write(tmp_path)).spec.routing
+    assert routing == moe4.RoutingRule("sigmoid", True, 2.5, 8, 4)
+    files.config |= dict.fromkeys(["n_group", "topk_group", "norm_topk_prob"])
+    routing = moe4.Checkpoint(files.write(tmp_path)).spec.routing
+    assert routing == moe4.RoutingRule("sigmoid", False, 2.5)
+
+
 def test_reads_situ_and_latent_experts(tmp_path):
     files = make.quark()
     files.config |= {"model_type": "kimi_linear", "hidden_act": "situ", "hidden_size": 80}

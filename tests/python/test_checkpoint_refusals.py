@@ -76,7 +76,12 @@ def test_a_damaged_file(tmp_path, damage, cause):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(b'{"a": 1,\n}', "line 2"), (b"[]", "needs an object"), (b'{"a": "\xff"}', "UTF-8")],
+    [
+        (b'{"a": 1,\n}', "line 2"),
+        (b"[]", "needs an object"),
+        (b"NaNaN", "line 1"),
+        (b'{"a": "\xff"}', "UTF-8"),
+    ],
 )
 def test_a_damaged_config(tmp_path, text, cause):
     (tmp_path / "config.json").write_bytes(text)
@@ -151,7 +156,8 @@ SETTINGS = [
     ({"hidden_act": "situ"}, "situ has alpha 0"),
     ({"scoring_func": "sigmoid"}, 'scoring_func is "sigmoid"'),
     ({"routed_scaling_factor": 2}, "routed_scaling_factor is 2"),
-    ({"routed_scaling_factor": math.nan}, "must be a number"),
+    ({"routed_scaling_factor": math.nan}, 'is "NaN", but must be a number'),
+    ({"activation_situ_beta": 4}, "hidden_act is missing"),
     ({"n_group": 2}, "n_group is 2"),
     ({"swiglu_limit": 7}, "swiglu_limit is 7"),
     ({"topk_method": "group_limited_greedy"}, "topk_method"),
