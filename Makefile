@@ -6,7 +6,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 .DEFAULT_GOAL := run
-.PHONY: run test test-torch test-install sanitize lint format wheel build-test configure-test clean
+.PHONY: run test test-torch test-install sanitize fuzz lint format wheel build-test configure-test clean
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o ^GPU)
 HAS_NVCC := $(shell command -v nvcc)
@@ -63,6 +63,13 @@ sanitize: .venv/test.installed
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitize/python \
 	  pytest tests/python -k 'not test_command and not test_readme'
+
+## Runs each parser under libFuzzer for FUZZ_SECONDS. Needs Clang.
+FUZZ_SECONDS ?= 600
+fuzz: .venv/test.installed
+	$(call configure,fuzz,-DCMAKE_CXX_COMPILER=clang++ -DMOE4_TESTS=ON -DMOE4_CUDA=OFF \
+	  -DMOE4_PYTHON=OFF -DMOE4_FUZZ_SECONDS=$(FUZZ_SECONDS))
+	$(call compile,fuzz) --target fuzz
 
 lint: configure-test .venv/lint.installed
 	@clang-format --dry-run --Werror $(SOURCES)
