@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "format/elements.hpp"
+#include "layer/activation.hpp"
 #include "moe4/router.hpp"
 
 namespace moe4 {
@@ -47,82 +48,105 @@ struct Candidate {
   }
 };
 
-/// The threads that route one token together. This is the CPU's; a GPU's is a warp.
-struct OneThread {
-  static constexpr int kSize = 1;
-  static int rank() { return 0; }
-  static void sync() {}
-  static float sum(float value) { return value; }
-  static Candidate best(Candidate candidate) { return candidate; }
-};
-
-/// Routes one token. `logits` and `keys` hold one float for each expert and are overwritten.
+/// Routes one token. `board` is one float for each expert, which all the team can read.
+///
+/// A Team is the threads that do so together: one on the CPU, and a warp on a GPU. Its
+/// for_each(experts, visit) calls visit(i, id) for a member's ith expert, which a warp keeps in
+/// registers, and may also visit ids past the last.
 template <class Team>
 class TokenRouter {
  public:
-  MOE4_HOST_DEVICE TokenRouter(const LayerSpec& spec, const PackedRouter& router, float* logits,
-                               float* keys)
-      : spec_(spec), router_(router), scores_(logits), keys_(keys) {}
+  MOE4_HOST_DEVICE TokenRouter(const LayerSpec& spec, const RoutingJob& job, float* board)
+      : spec_(spec), job_(job), board_(board) {}
 
-  /// `token_id` matters only to a hash-routed layer.
-  MOE4_HOST_DEVICE void route(int64_t token_id, int32_t* ids, float* weights) {
+  /// Reads the caller's logits, or else those already computed in the job's.
+  MOE4_HOST_DEVICE void route(int64_t token) {
+    load_logits(token);
     score();
-    if (router_.token_experts != nullptr) {
-      look_up(token_id, ids);
+    if (job_.router.token_experts != nullptr) {
+      look_up(load_integer(job_.input.token_ids, token, 0));
     } else {
       if (spec_.routing.top_groups < spec_.routing.groups) drop_losing_groups();
-      choose(ids);
+      choose();
     }
-    Team::sync();
-    weigh(ids, weights);
+    weigh(job_.ids + token * spec_.top_k, job_.weights + token * spec_.top_k);
   }
 
  private:
   // Live keys are at least -FLT_MAX, so a NaN or -inf logit still gives distinct, valid ids.
   static constexpr float kDropped = -INFINITY;
+  static constexpr int kChoicesEach = kMaxTopK / Team::kSize;
+  static constexpr int kGroupsEach = kMaxGroups / Team::kSize;
 
-  MOE4_HOST_DEVICE Candidate best_of(const float* values) const {
-    Candidate best{kDropped, spec_.experts - 1};
-    for (int e = Team::rank(); e < spec_.experts; e += Team::kSize) {
-      if (values[e] > best.key) best = {values[e], e};
+  template <class Visit>
+  MOE4_HOST_DEVICE void for_each(Visit visit) {
+    Team::for_each(spec_.experts, visit);
+  }
+
+  [[nodiscard]] MOE4_HOST_DEVICE bool exists(int expert) const { return expert < spec_.experts; }
+  [[nodiscard]] MOE4_HOST_DEVICE int clamped(int expert) const {
+    return exists(expert) ? expert : spec_.experts - 1;
+  }
+
+  MOE4_HOST_DEVICE void load_logits(int64_t token) {
+    const Matrix& given = job_.input.logits;
+    if (given.present()) {
+      for_each([&](int i, int e) { keys_[i] = load_float(given, token, clamped(e)); });
+    } else {
+      for_each([&](int i, int e) { keys_[i] = job_.logits[token * spec_.experts + clamped(e)]; });
     }
+  }
+
+  MOE4_HOST_DEVICE Candidate best_key() {
+    Candidate best{kDropped, spec_.experts - 1};
+    for_each([&](int i, int e) {
+      if (keys_[i] > best.key) best = {keys_[i], e};
+    });
     return Team::best(best);
   }
 
+  /// Turns the logits, in keys_, into scores and into the keys that rank them.
   MOE4_HOST_DEVICE void score() {
-    const Scoring scoring = spec_.routing.scoring;
-    float peak = 0;
-    float total = 0;
-    if (scoring == Scoring::softmax) {
-      peak = best_of(scores_).key;
-      for (int e = Team::rank(); e < spec_.experts; e += Team::kSize) {
-        total += expf(scores_[e] - peak);
-      }
-      total = Team::sum(total);
+    if (spec_.routing.scoring == Scoring::softmax) {
+      const float peak = best_key().key;
+      float total = 0;
+      for_each([&](int i, int e) {
+        scores_[i] = expf(keys_[i] - peak);
+        total += exists(e) ? scores_[i] : 0;
+      });
+      const float inverse = 1 / Team::sum(total);
+      for_each([&](int i, int /*e*/) { scores_[i] *= inverse; });
+    } else if (spec_.routing.scoring == Scoring::sigmoid) {
+      for_each([&](int i, int /*e*/) { scores_[i] = sigmoid(keys_[i]); });
+    } else {
+      for_each([&](int i, int /*e*/) {
+        scores_[i] = sqrtf(keys_[i] > 20 ? keys_[i] : log1pf(expf(keys_[i])));
+      });
     }
-    for (int e = Team::rank(); e < spec_.experts; e += Team::kSize) {
-      const float logit = scores_[e];
-      if (scoring == Scoring::softmax) {
-        scores_[e] = expf(logit - peak) / total;
-      } else if (scoring == Scoring::sigmoid) {
-        scores_[e] = 1 / (1 + expf(-logit));
-      } else {
-        scores_[e] = sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
-      }
-      // Scores saturate, so the logits rank better where they give the same order.
-      float key = spec_.routing.groups > 1 ? scores_[e] : logit;
-      if (router_.selection_bias != nullptr) key = scores_[e] + router_.selection_bias[e];
-      keys_[e] = fmaxf(key, -FLT_MAX);
+    // Scores saturate, so the logits stay as the keys where they give the same order.
+    if (const float* bias = job_.router.selection_bias) {
+      for_each([&](int i, int e) { keys_[i] = scores_[i] + bias[clamped(e)]; });
+    } else if (spec_.routing.groups > 1) {
+      for_each([&](int i, int /*e*/) { keys_[i] = scores_[i]; });
     }
+    for_each([&](int i, int e) { keys_[i] = exists(e) ? fmaxf(keys_[i], -FLT_MAX) : kDropped; });
+  }
+
+  MOE4_HOST_DEVICE void post(const float* values) {
+    Team::sync();
+    for_each([&](int i, int e) {
+      if (exists(e)) board_[e] = values[i];
+    });
     Team::sync();
   }
 
-  MOE4_HOST_DEVICE float group_key(int group, int size) const {
+  /// The sum of the group's two best keys, once they are posted.
+  [[nodiscard]] MOE4_HOST_DEVICE float group_key(int group, int size) const {
     float first = kDropped;
     float second = kDropped;
     for (int e = group * size; e < (group + 1) * size; ++e) {
-      second = fmaxf(second, fminf(first, keys_[e]));
-      first = fmaxf(first, keys_[e]);
+      second = fmaxf(second, fminf(first, board_[e]));
+      first = fmaxf(first, board_[e]);
     }
     return fmaxf(first + second, -FLT_MAX);
   }
@@ -130,78 +154,74 @@ class TokenRouter {
   MOE4_HOST_DEVICE void drop_losing_groups() {
     const int groups = spec_.routing.groups;
     const int size = spec_.experts / groups;
-    constexpr int kEach = kMaxGroups / Team::kSize;
-    float keys[kEach];  // NOLINT(*-avoid-c-arrays): device code.
-    for (int i = 0; i < kEach; ++i) {
+    post(keys_);
+    float keys[kGroupsEach];  // NOLINT(*-avoid-c-arrays): device code.
+    for (int i = 0; i < kGroupsEach; ++i) {
       const int group = i * Team::kSize + Team::rank();
       keys[i] = group < groups ? group_key(group, size) : kDropped;
     }
     uint32_t winners = 0;
     for (int round = 0; round < spec_.routing.top_groups; ++round) {
       Candidate best{kDropped, 0};
-      for (int i = 0; i < kEach; ++i) {
+      for (int i = 0; i < kGroupsEach; ++i) {
         const int group = i * Team::kSize + Team::rank();
         if ((winners >> group & 1) == 0 && keys[i] > best.key) best = {keys[i], group};
       }
       winners |= 1U << Team::best(best).index;
     }
-    Team::sync();
-    for (int e = Team::rank(); e < spec_.experts; e += Team::kSize) {
-      if ((winners >> (e / size) & 1) == 0) keys_[e] = kDropped;
-    }
+    for_each([&](int i, int e) {
+      if ((winners >> (clamped(e) / size) & 1) == 0) keys_[i] = kDropped;
+    });
   }
 
-  MOE4_HOST_DEVICE void choose(int32_t* ids) {
+  MOE4_HOST_DEVICE void choose() {
     for (int choice = 0; choice < spec_.top_k; ++choice) {
-      const int winner = best_of(keys_).index;
-      if (winner % Team::kSize == Team::rank()) {
-        keys_[winner] = kDropped;
-        ids[choice] = winner;
-      }
+      const int winner = best_key().index;
+      for_each([&](int i, int e) { keys_[i] = e == winner ? kDropped : keys_[i]; });
+      if (choice % Team::kSize == Team::rank()) chosen(choice) = winner;
     }
   }
 
-  MOE4_HOST_DEVICE void look_up(int64_t token_id, int32_t* ids) const {
-    const bool known = token_id >= 0 && token_id < router_.vocabulary;
+  MOE4_HOST_DEVICE void look_up(int64_t token_id) {
+    const PackedRouter& router = job_.router;
+    const bool known = token_id >= 0 && token_id < router.vocabulary;
     for (int choice = Team::rank(); choice < spec_.top_k; choice += Team::kSize) {
-      ids[choice] = known ? router_.token_experts[token_id * spec_.top_k + choice] : -1;
+      chosen(choice) = known ? router.token_experts[token_id * spec_.top_k + choice] : -1;
     }
   }
 
-  MOE4_HOST_DEVICE void weigh(const int32_t* ids, float* weights) const {
+  MOE4_HOST_DEVICE void weigh(int32_t* ids, float* weights) {
+    post(scores_);
     float total = 0;
     for (int choice = Team::rank(); choice < spec_.top_k; choice += Team::kSize) {
-      if (ids[choice] >= 0) total += scores_[ids[choice]];
+      if (chosen(choice) >= 0) total += board_[chosen(choice)];
     }
     // The small term keeps a token whose scores all underflow finite.
     total = spec_.routing.renormalize ? Team::sum(total) + 1e-20F : 1;
+    const float* expert_scale = job_.router.expert_scale;
     for (int choice = Team::rank(); choice < spec_.top_k; choice += Team::kSize) {
-      const int id = ids[choice];
-      float weight = id >= 0 ? scores_[id] / total * spec_.routing.scale : 0;
-      if (id >= 0 && router_.expert_scale != nullptr) weight *= router_.expert_scale[id];
+      const int id = chosen(choice);
+      float weight = id >= 0 ? board_[id] / total * spec_.routing.scale : 0;
+      if (id >= 0 && expert_scale != nullptr) weight *= expert_scale[id];
+      ids[choice] = id;
       weights[choice] = weight;
     }
   }
 
+  /// Each member of the team keeps the ids of its own choices.
+  MOE4_HOST_DEVICE int& chosen(int choice) { return chosen_[choice / Team::kSize % kChoicesEach]; }
+
   const LayerSpec& spec_;
-  const PackedRouter& router_;
-  float* scores_;
-  float* keys_;
+  const RoutingJob& job_;
+  float* board_;
+  // NOLINTBEGIN(*-avoid-c-arrays): device code.
+  float scores_[Team::kExpertsEach];
+  float keys_[Team::kExpertsEach];
+  int chosen_[kChoicesEach] = {};
+  // NOLINTEND(*-avoid-c-arrays)
 };
 
-/// Routes a token from the caller's logits, or else from those already computed in `job.logits`.
-/// `scores` and `keys` are the team's scratch, of one float for each expert.
-template <class Team>
-MOE4_HOST_DEVICE void route_token(const LayerSpec& spec, const RoutingJob& job, int64_t token,
-                                  float* scores, float* keys) {
-  const RouterInput& input = job.input;
-  for (int e = Team::rank(); e < spec.experts; e += Team::kSize) {
-    scores[e] = input.logits.present() ? load_float(input.logits, token, e)
-                                       : job.logits[token * spec.experts + e];
-  }
-  const int64_t token_id = input.token_ids.present() ? load_integer(input.token_ids, token, 0) : -1;
-  TokenRouter<Team>(spec, job.router, scores, keys)
-      .route(token_id, job.ids + token * spec.top_k, job.weights + token * spec.top_k);
-}
+/// Routes a token on the calling CPU thread.
+void route_token(const LayerSpec& spec, const RoutingJob& job, int64_t token);
 
 }  // namespace moe4

@@ -180,11 +180,8 @@ class CpuBackend final : public Backend {
       });
     }
     constexpr int64_t kValuesPerScore = 32;  // Scores are scalar code.
-    for_each_row(job.tokens, spec.experts * kValuesPerScore, threads_of(problem), [&](int token) {
-      std::array<float, kMaxExperts> scores;
-      std::array<float, kMaxExperts> keys;
-      route_token<OneThread>(spec, job, token, scores.data(), keys.data());
-    });
+    for_each_row(job.tokens, spec.experts * kValuesPerScore, threads_of(problem),
+                 [&](int token) { route_token(spec, job, token); });
   }
 };
 

@@ -32,7 +32,7 @@ function(moe4_tile_instances backend result)
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 
-file(GLOB shared_kernels CONFIGURE_DEPENDS *.cu)
+file(GLOB shared_kernels CONFIGURE_DEPENDS *.cu streaming/*.cu)
 moe4_tile_instances(sm80 sm80_instances)
 moe4_add_kernels(sm80 "${MOE4_PORTABLE_ARCHITECTURES}" ${shared_kernels} ${sm80_instances})
 

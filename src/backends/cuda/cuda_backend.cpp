@@ -6,7 +6,7 @@
 #include "backends/cuda/pack.hpp"
 #include "backends/cuda/router.hpp"
 #include "backends/cuda/runtime.hpp"
-#include "backends/cuda/streaming.hpp"
+#include "backends/cuda/streaming/streaming.hpp"
 #include "backends/cuda/tiling.hpp"
 #include "backends/cuda/upload.hpp"
 #include "device/targets.hpp"
@@ -14,7 +14,7 @@
 namespace moe4::cuda {
 namespace {
 
-/// A streaming tactic's id is minus its number of splits.
+/// A streaming tactic's id is minus its number of warps.
 bool is_streaming(const Tactic& tactic) { return tactic.id < 0; }
 
 }  // namespace
@@ -44,10 +44,10 @@ void CudaBackend::pack(const Problem& problem, const ExpertSource& source,
 
 std::vector<Tactic> CudaBackend::tactics(const Problem& problem) const {
   std::vector<Tactic> all = tile_tactics(problem);
-  for (const int splits : {1, 2, 4}) {
-    all.push_back({.name = fmt::format("stream-{}", splits),
-                   .id = -splits,
-                   .max_tokens = kMaxStreamingSlots / problem.spec.top_k,
+  for (const int warps : {8, 16}) {
+    all.push_back({.name = fmt::format("stream-{}", warps),
+                   .id = -warps,
+                   .max_tokens = most_streaming_tokens(problem),
                    .batch_invariant = false});
   }
   return all;

@@ -62,17 +62,14 @@ void launch(const Grid& grid, const Parameters& parameters, const DeviceInfo& de
   if (mode == unknown) {
     mode = configure_kernel(reinterpret_cast<const void*>(kKernel), device) ? overlapped : serial;
   }
-  cudaLaunchAttribute attribute{};
-  if (grid.cooperative) {
-    attribute.id = cudaLaunchAttributeCooperative;
-    attribute.val.cooperative = 1;
-  } else {
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = mode == overlapped ? 1 : 0;
-  }
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = mode == overlapped ? 1 : 0;
+  attributes[1].id = cudaLaunchAttributeCooperative;
+  attributes[1].val.cooperative = 1;
   const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
                                   grid.shared_bytes, static_cast<cudaStream_t>(stream),
-                                  &attribute,        1};
+                                  attributes.data(), grid.cooperative ? 2U : 1U};
   check(cudaLaunchKernelEx(&config, kKernel, parameters), "launch a kernel");
 }
 

@@ -35,7 +35,7 @@ enum class CodeOrder {
 struct MatrixLayout {
   int slabs = 0;
   int chunks = 0;
-  int64_t tiles = 0;       ///< [slabs, chunks] of tiles.
+  int64_t tiles = 0;       ///< [chunks, slabs] of tiles, so that one copy fetches a run of slabs.
   int64_t row_scales = 0;  ///< A float for each row, which multiplies its sums.
   int64_t biases = 0;      ///< A float for each row; 0 if the layer has none.
 };
@@ -81,7 +81,7 @@ struct PackedLayout {
 
   [[nodiscard]] MOE4_HOST_DEVICE int64_t tile_offset(const MatrixLayout& matrix, int slab,
                                                      int chunk) const {
-    return matrix.tiles + int64_t{slab * matrix.chunks + chunk} * tile_bytes;
+    return matrix.tiles + int64_t{chunk * matrix.slabs + slab} * tile_bytes;
   }
 
   /// Within a tile, where a strip's scales start.

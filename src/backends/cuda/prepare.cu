@@ -13,7 +13,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kSlotsAtOnce = 4;  // For each thread, so that their loads overlap.
-constexpr int kMinSorterSlots = 2048;
+constexpr int kOneSorterSlots = 2048;
 
 struct PrepareParameters {
   TiledCall call;
@@ -22,7 +22,6 @@ struct PrepareParameters {
   int tile_groups;  ///< The most groups of kTokenGroup tokens in a tile.
   int sorters;
   int sorter_slots;
-  bool one_launch;  ///< One block counts and places all the slots.
 };
 
 /// One block's part of the sort. The order within an expert varies, which changes no result: a
@@ -99,14 +98,10 @@ class Sorter {
       const int index = rank % width_[expert];
       const int width = min(width_[expert], round_up(total_[expert], kTokenGroup) - (rank - index));
       const int row = first_row_[expert] + rank;
-      const int token = p.slots.token_of(slot);
+
       scratch.positions[slot] = {row - index, static_cast<int16_t>(width),
                                  static_cast<int16_t>(index)};
-      scratch.row_tokens[row] = token;
-      if (p.call.weights_on_input || p.call.fp8) {
-        scratch.up_scales[row] = (p.call.weights_on_input ? p.slots.weight_of(slot) : 1) *
-                                 (p.call.fp8 ? scratch.token_scales[token] : 1);
-      }
+      scratch.row_slots[row] = slot;
     });
   }
 
@@ -163,7 +158,13 @@ __device__ void convert_token(const PrepareParameters& p, int token) {
   const TiledScratch& scratch = p.call.scratch;
   auto* units = reinterpret_cast<uint4*>(scratch.inputs + int64_t{token} * scratch.input_pitch);
   const int columns = p.call.layout.padded_hidden();
+  const auto store_up_scales = [&](float token_scale) {
+    if (lane >= p.slots.top_k) return;
+    scratch.up_scales[token * p.slots.top_k + lane] =
+        token_scale * (p.call.weights_on_input ? p.slots.weight(token, lane) : 1);
+  };
   if (!p.call.fp8) {
+    if (p.call.weights_on_input) store_up_scales(1);
     for_each_piece<kPlain>(p, token, [&](int column, const uint32_t* v) {
       const uint4 low = transpose_quad(v[0], v[1], v[2], v[3]);
       const uint4 high = transpose_quad(v[4], v[5], v[6], v[7]);
@@ -178,7 +179,7 @@ __device__ void convert_token(const PrepareParameters& p, int token) {
     for (int i = 0; i < 8; ++i) peak.add(v[i]);
   });
   const Fp8Quantizer quantizer(__reduce_max_sync(kWholeWarp, peak.bits()));
-  if (lane == 0) scratch.token_scales[token] = quantizer.product_scale();
+  store_up_scales(quantizer.product_scale());
   for_each_piece<kPlain>(p, token, [&](int column, const uint32_t* v) {
     const uint2 low = quantizer.quantize(v[0], v[1], v[2], v[3]);
     const uint2 high = quantizer.quantize(v[4], v[5], v[6], v[7]);
@@ -187,10 +188,21 @@ __device__ void convert_token(const PrepareParameters& p, int token) {
   });
 }
 
-template <bool kPlain>
-__global__ __launch_bounds__(kThreads) void count_and_convert_kernel(
+/// Several sorters need each other's counts first. A single one counts for itself.
+__global__ __launch_bounds__(kThreads) void count_kernel(
     const __grid_constant__ PrepareParameters p) {
   __shared__ Sorter sorter;
+  wait_for_predecessor();
+  release_successor();
+  sorter.count(p);
+  sorter.publish_counts(p);
+}
+
+template <bool kPlain>
+__global__ __launch_bounds__(kThreads) void prepare_kernel(
+    const __grid_constant__ PrepareParameters p) {
+  __shared__ Sorter sorter;
+  if (blockIdx.x == 0) p.slots.prefetch_ids();
   wait_for_predecessor();
   release_successor();
   if (blockIdx.x >= p.sorters) {
@@ -198,21 +210,11 @@ __global__ __launch_bounds__(kThreads) void count_and_convert_kernel(
     if (token < p.slots.tokens) convert_token<kPlain>(p, token);
     return;
   }
-  sorter.count(p);
-  if (p.one_launch) {
-    sorter.cut_tiles(p);
-    sorter.place(p);
+  if (p.sorters == 1) {
+    sorter.count(p);
   } else {
-    sorter.publish_counts(p);
+    sorter.collect_counts(p);
   }
-}
-
-__global__ __launch_bounds__(kThreads) void place_kernel(
-    const __grid_constant__ PrepareParameters p) {
-  __shared__ Sorter sorter;
-  wait_for_predecessor();
-  release_successor();
-  sorter.collect_counts(p);
   sorter.cut_tiles(p);
   sorter.place(p);
 }
@@ -221,25 +223,24 @@ __global__ __launch_bounds__(kThreads) void place_kernel(
 
 void prepare_tiles(const Problem& problem, const Job& job, const TiledCall& call, int tile_tokens) {
   const int slots = job.slots.size();
-  // Placing a slot reads its token's FP8 scale, which the first launch writes.
-  const bool one_launch = slots <= kMinSorterSlots && !call.fp8;
   const int sorter_slots =
-      one_launch ? slots
-                 : std::max(kSlotsAtOnce * kThreads, ceil_div(slots, TiledScratch::kMaxSorters));
+      slots <= kOneSorterSlots
+          ? slots
+          : std::max(kSlotsAtOnce * kThreads, ceil_div(slots, TiledScratch::kMaxSorters));
   const PrepareParameters p{.call = call,
                             .slots = SlotReader(job.slots),
                             .x = TokenReader(job.x),
                             .tile_groups = tile_tokens / kTokenGroup,
                             .sorters = ceil_div(slots, sorter_slots),
-                            .sorter_slots = sorter_slots,
-                            .one_launch = one_launch};
-  const Grid first{dim3(p.sorters + ceil_div(job.slots.tokens, kWarps)), kThreads};
+                            .sorter_slots = sorter_slots};
+  if (p.sorters > 1)
+    launch<count_kernel>({dim3(p.sorters), kThreads}, p, problem.device, job.stream);
+  const Grid grid{dim3(p.sorters + ceil_div(job.slots.tokens, kWarps)), kThreads};
   if (p.x.plain()) {
-    launch<count_and_convert_kernel<true>>(first, p, problem.device, job.stream);
+    launch<prepare_kernel<true>>(grid, p, problem.device, job.stream);
   } else {
-    launch<count_and_convert_kernel<false>>(first, p, problem.device, job.stream);
+    launch<prepare_kernel<false>>(grid, p, problem.device, job.stream);
   }
-  if (!one_launch) launch<place_kernel>({dim3(p.sorters), kThreads}, p, problem.device, job.stream);
 }
 
 }  // namespace moe4::cuda

@@ -3,10 +3,10 @@
 
 #include <cooperative_groups.h>
 
-#include "backends/cuda/knob.hpp"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/tiling.hpp"
 #include "backends/cuda/tokens.cuh"
+#include "backends/cuda/with_constant.hpp"
 
 namespace moe4::cuda {
 namespace {
@@ -19,11 +19,22 @@ struct RouterParameters {
   LayerSpec spec;
   RoutingJob job;
   TokenReader input;
+  int block_experts;  ///< A small batch spreads the weights over more blocks than whole strips
+                      ///< would.
 };
 
+template <int kEach>
 struct OneWarp {
+  static constexpr int kExpertsEach = kEach;
   static constexpr int kSize = kWarpSize;
   __device__ static int rank() { return lane_index(); }
+
+  template <class Visit>
+  __device__ __forceinline__ static void for_each(int /*experts*/, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) visit(i, i * kSize + rank());
+  }
+
   __device__ static void sync() { __syncwarp(); }
   __device__ static float sum(float value) { return warp_sum(value); }
 
@@ -51,12 +62,28 @@ class LogitTile {
 
   __device__ explicit LogitTile(const RouterParameters& p) : p_(p) {}
 
+  /// The weights do not depend on earlier kernels, and have usually left L2 since the last call.
+  __device__ __forceinline__ void prefetch_weights() const {
+    constexpr int kLineColumns = 64;
+    const PackedRouter& router = p_.job.router;
+    const int lines = (last_expert() + 1 - first_expert()) * router.padded_width / kLineColumns;
+    for (int64_t plane = 0; plane < router.planes; ++plane) {
+      const uint16_t* rows =
+          router.weight + (plane * p_.spec.experts + first_expert()) * router.padded_width;
+      for (int line = threadIdx.x; line < lines; line += kThreads)
+        prefetch_to_l2(rows + line * kLineColumns);
+    }
+    for (const float* vector : {router.logit_bias, router.selection_bias, router.expert_scale}) {
+      if (vector != nullptr && threadIdx.x == 0) prefetch_to_l2(vector + first_expert());
+    }
+  }
+
   __device__ __forceinline__ void compute(Partials& partials) {
     const int width = p_.job.router.padded_width;
     const int first = warp_index() * kChunkColumns + lane_index() % 4 * kLaneColumns;
     for (int plane = 0; plane < p_.job.router.planes; ++plane) {
       // Loading several chunks at once matters where a few blocks must hide the latency alone.
-      constexpr int kAtOnce = kPlain && kGroups == 1 ? 4 : 1;
+      constexpr int kAtOnce = kPlain && kGroups == 1 ? 6 : 1;
       constexpr int kStride = kWarps * kChunkColumns;
       for (int column = first; column < width; column += kAtOnce * kStride) {
         Operands operands[kAtOnce];
@@ -81,7 +108,10 @@ class LogitTile {
     LaneColumns tokens[kGroups];
   };
 
-  __device__ int first_expert() const { return blockIdx.x * kExperts; }
+  __device__ int first_expert() const { return blockIdx.x * p_.block_experts; }
+  __device__ int last_expert() const {
+    return min(first_expert() + p_.block_experts, p_.spec.experts) - 1;
+  }
   __device__ int first_token() const { return blockIdx.y * kTokens; }
 
   /// Rows past the last expert or token repeat it.
@@ -91,7 +121,7 @@ class LogitTile {
     Operands operands;
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i) {
-      const int64_t expert = min(first_expert() + 8 * i + row, p_.spec.experts - 1);
+      const int64_t expert = min(first_expert() + 8 * i + row, last_expert());
       operands.weights[i / 2][i % 2] = load_units(
           router.weight + (plane * p_.spec.experts + expert) * router.padded_width + column);
     }
@@ -162,7 +192,7 @@ class LogitTile {
     for (int i = threadIdx.x; i < kTokens * kExperts; i += kThreads) {
       const int token = first_token() + i / kExperts;
       const int expert = first_expert() + i % kExperts;
-      if (token >= p_.job.tokens || expert >= p_.spec.experts) continue;
+      if (token >= p_.job.tokens || expert > last_expert()) continue;
       float logit = 0;
       float squares = 0;
       for (int warp = 0; warp < kWarps; ++warp) {
@@ -181,19 +211,19 @@ class LogitTile {
   float squares_[kGroups] = {};
 };
 
-size_t choice_shared_bytes(const LayerSpec& spec) {
-  return kWarps * 2 * spec.experts * sizeof(float);
-}
+size_t choice_shared_bytes(const LayerSpec& spec) { return kWarps * spec.experts * sizeof(float); }
 
 /// The grid's warps share out the tokens.
 __device__ void choose_experts(const RouterParameters& p) {
-  extern __shared__ float scores_and_keys[];
-  float* scores = scores_and_keys + warp_index() * 2 * p.spec.experts;
+  extern __shared__ float boards[];
+  float* board = boards + warp_index() * p.spec.experts;
   const int blocks = gridDim.x * gridDim.y;
   for (int token = warp_index() * blocks + blockIdx.y * gridDim.x + blockIdx.x;
        token < p.job.tokens; token += kWarps * blocks) {
-    route_token<OneWarp>(p.spec, p.job, token, scores, scores + p.spec.experts);
-    __syncwarp();
+    // A lane holds 4, 8, 16 or 32 experts.
+    with_constant<2, 5>(32 - __clz((p.spec.experts - 1) / kWarpSize), [&](auto bits) MOE4_INLINE {
+      TokenRouter<OneWarp<1 << decltype(bits)::value>>(p.spec, p.job, board).route(token);
+    });
   }
 }
 
@@ -201,25 +231,31 @@ template <class Tile, bool kAlsoChoose>
 __global__ __launch_bounds__(kThreads) void logits_kernel(
     const __grid_constant__ RouterParameters p) {
   __shared__ typename Tile::Partials partials;
+  if (blockIdx.y == 0) Tile(p).prefetch_weights();
   wait_for_predecessor();
-  release_successor();
+  if (!kAlsoChoose) release_successor();
   Tile(p).compute(partials);
   if constexpr (kAlsoChoose) {
     cooperative_groups::this_grid().sync();
+    release_successor();
     choose_experts(p);
   }
 }
 
-__global__ __launch_bounds__(kThreads) void choice_kernel(
-    const __grid_constant__ RouterParameters p) {
+__global__ __launch_bounds__(kThreads,
+                             2) void choice_kernel(const __grid_constant__ RouterParameters p) {
   wait_for_predecessor();
   release_successor();
   choose_experts(p);
 }
 
-template <class Tile>
-dim3 grid_of(const RouterParameters& p) {
-  return dim3(ceil_div(p.spec.experts, Tile::kExperts), ceil_div(p.job.tokens, Tile::kTokens));
+template <class Tile, bool kAlsoChoose>
+void launch_tile(RouterParameters p, int block_experts, const DeviceInfo& device) {
+  p.block_experts = block_experts;
+  const Grid grid{
+      dim3(ceil_div(p.spec.experts, block_experts), ceil_div(p.job.tokens, Tile::kTokens)),
+      kThreads, kAlsoChoose ? choice_shared_bytes(p.spec) : 0, kAlsoChoose};
+  launch<logits_kernel<Tile, kAlsoChoose>>(grid, p, device, p.job.stream);
 }
 
 /// Returns whether the launch also chose the experts.
@@ -227,18 +263,19 @@ template <bool kPlain>
 bool launch_logits(const RouterParameters& p, const DeviceInfo& device) {
   using Small = LogitTile<1, 1, kPlain>;
   using Large = LogitTile<2, 4, kPlain>;
-  const dim3 small = grid_of<Small>(p);
-  const int blocks = static_cast<int>(small.x * small.y);
-  // A cooperative launch waits for room for all its blocks, so it asks for little of the GPU.
-  if (blocks <= device.multiprocessors / 2 && knob("K_COOP", 1)) {
-    launch<logits_kernel<Small, true>>({small, kThreads, choice_shared_bytes(p.spec), true}, p,
-                                       device, p.job.stream);
+  const auto blocks = [&](int block_experts) {
+    return ceil_div(p.spec.experts, block_experts) * ceil_div(p.job.tokens, Small::kTokens);
+  };
+  // A cooperative launch needs room for all its blocks at once, so it asks for one an SM at most.
+  for (int block_experts = 2; block_experts <= Small::kExperts; block_experts *= 2) {
+    if (blocks(block_experts) > device.multiprocessors) continue;
+    launch_tile<Small, true>(p, block_experts, device);
     return true;
   }
-  if (blocks <= 4 * device.multiprocessors) {
-    launch<logits_kernel<Small, false>>({small, kThreads}, p, device, p.job.stream);
+  if (blocks(Small::kExperts) <= 2 * device.multiprocessors) {
+    launch_tile<Small, false>(p, Small::kExperts, device);
   } else {
-    launch<logits_kernel<Large, false>>({grid_of<Large>(p), kThreads}, p, device, p.job.stream);
+    launch_tile<Large, false>(p, Large::kExperts, device);
   }
   return false;
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "backends/cuda/token_of_slot.hpp"
+#include "backends/cuda/warp.cuh"
 #include "layer/slots.hpp"
 
 namespace moe4::cuda {
@@ -8,13 +10,10 @@ namespace moe4::cuda {
 /// load would wait for the one before.
 class SlotReader : public Slots {
  public:
-  explicit SlotReader(const Slots& slots)
-      : Slots(slots), reciprocal_(ceil_div(uint32_t{1} << 31, slots.top_k)) {}
+  explicit SlotReader(const Slots& slots) : Slots(slots), token_of(slots.top_k) {}
 
-  /// Exact for a chunk's at most 2^20 slots.
-  __device__ __forceinline__ int token_of(int slot) const {
-    return __umulhi(2 * slot, reciprocal_);
-  }
+  TokenOfSlot token_of;
+
   __device__ __forceinline__ int choice_of(int slot) const { return slot - token_of(slot) * top_k; }
 
   __device__ __forceinline__ int expert_of(int slot) const {
@@ -22,6 +21,14 @@ class SlotReader : public Slots {
   }
   __device__ __forceinline__ float weight_of(int slot) const {
     return weight(token_of(slot), choice_of(slot));
+  }
+
+  /// Starts the first ids towards L2. This is safe even before they are written, and saves the
+  /// address translation that would otherwise delay the first load.
+  __device__ __forceinline__ void prefetch_ids() const {
+    if (!masked() && threadIdx.x < size()) {
+      prefetch_to_l2(ids.at(token_of(threadIdx.x), choice_of(threadIdx.x)));
+    }
   }
 
   /// The experts of slots first, first + step, ...; those past `last` repeat its.
@@ -63,8 +70,6 @@ class SlotReader : public Slots {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) found[i] = expert_of_id(loaded[i]);
   }
-
-  uint32_t reciprocal_;
 };
 
 }  // namespace moe4::cuda

@@ -18,10 +18,10 @@ TiledScratch::TiledScratch(const Problem& problem, int64_t tokens, std::byte* bu
   finished_slabs = arena.take<int>(max_tiles);
   sorter_counts = arena.take<int>(size_t{kMaxSorters} * problem.local_experts);
   positions = arena.take<SlotPosition>(slots);
-  row_tokens = arena.take<int>(rows);
-  up_scales = arena.take<float>(rows);
+  row_slots = arena.take<int>(rows);
+  up_scales = arena.take<float>(slots);
   down_scales = arena.take<float>(fp8 ? rows : 0);
-  token_scales = arena.take<float>(fp8 ? tokens : 0);
+
   inputs = arena.take<std::byte>(tokens * input_pitch);
   intermediate = arena.take<std::byte>(rows * layout.padded_intermediate() * 2);
   quantized = arena.take<std::byte>(fp8 ? rows * layout.padded_intermediate() : 0);

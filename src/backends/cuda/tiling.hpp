@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/layout.hpp"
+#include "backends/cuda/token_of_slot.hpp"
 
 namespace moe4::cuda {
 
@@ -43,10 +44,9 @@ struct TiledScratch {
   int* finished_slabs;      ///< For each tile, how many slabs of the up product are written.
   int* sorter_counts;       ///< [sorters, local experts]
   SlotPosition* positions;  ///< For each slot.
-  int* row_tokens;          ///< For each sorted row.
-  float* up_scales;         ///< For each sorted row, what multiplies its up product, if needed.
-  float* down_scales;       ///< Likewise for the down product, with FP8.
-  float* token_scales;      ///< For each token, with FP8.
+  int* row_slots;           ///< For each sorted row.
+  float* up_scales;         ///< For each slot, what multiplies its up product, if anything does.
+  float* down_scales;       ///< For each sorted row, what multiplies its down product in FP8.
   std::byte* inputs;        ///< [tokens, input_pitch]: x in operand units.
   std::byte* intermediate;  ///< For each tile, BF16 [units, width] of operand units.
   std::byte* quantized;     ///< The same in FP8, if the layer allows FP8.
@@ -71,6 +71,7 @@ struct TiledCall {
   PackedLayout layout;
   TiledScratch scratch;
   Activation activation;
+  TokenOfSlot token_of;
   bool weights_on_input;
   bool fp8;  ///< Whether this call multiplies in FP8.
 
@@ -79,6 +80,7 @@ struct TiledCall {
         layout(problem),
         scratch(problem, job.slots.tokens, job.scratch),
         activation(problem.spec.activation),
+        token_of(job.slots.top_k),
         weights_on_input(problem.spec.weights_on_input),
         fp8(fp8) {}
 

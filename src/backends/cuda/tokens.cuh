@@ -8,7 +8,7 @@
 namespace moe4::cuda {
 
 /// One lane's 16 columns of a token, as pairs of 16-bit values.
-struct LaneColumns {
+struct alignas(16) LaneColumns {
   uint32_t pairs[kLaneColumns / 2];
 };
 
@@ -54,24 +54,6 @@ class TokenReader {
       if (column + i < columns_) result.pairs[i / 2] |= uint32_t{*element} << (i % 2 * 16);
     }
     return result;
-  }
-
-  /// Like load, but where `wanted` is false it leaves `columns` as they are, which is cheaper.
-  template <bool kPlain>
-  __device__ __forceinline__ void load_if(bool wanted, const uint16_t* row, int column,
-                                          LaneColumns& columns) const {
-    if constexpr (kPlain) {
-      uint32_t (&v)[8] = columns.pairs;
-      asm volatile(
-          "{.reg .pred p; setp.ne.b32 p, %9, 0;"
-          " @p ld.global.v4.b32 {%0, %1, %2, %3}, [%8];"
-          " @p ld.global.v4.b32 {%4, %5, %6, %7}, [%8 + 16];}"
-          : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3]), "+r"(v[4]), "+r"(v[5]), "+r"(v[6]),
-            "+r"(v[7])
-          : "l"(row + column), "r"(int{wanted}));
-    } else if (wanted) {
-      columns = load(row, column);
-    }
   }
 
   __device__ __forceinline__ float2 to_floats(uint32_t pair) const {

@@ -61,6 +61,16 @@ __device__ __forceinline__ void copy_unit_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+/// Also brings the rest of the source's line into L2, for other threads that will soon want it.
+__device__ __forceinline__ void copy_unit_and_line_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+               : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ void commit_copies() { cute::cp_async_fence(); }
 
 /// Waits until at most this many of the thread's committed groups of copies are unfinished.

@@ -6,7 +6,8 @@
 
 namespace moe4::cuda {
 
-/// Calls body(value) with a value from kLeast to kMost as a compile-time constant.
+/// Calls body(value) with a value from kLeast to kMost as a compile-time constant. A value outside
+/// that range counts as the nearer end.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif

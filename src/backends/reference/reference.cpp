@@ -251,9 +251,7 @@ class ReferenceBackend final : public Backend {
         compute_logits(problem.spec, job, token,
                        job.logits + int64_t{token} * problem.spec.experts);
       }
-      std::array<float, kMaxExperts> logits;
-      std::array<float, kMaxExperts> keys;
-      route_token<OneThread>(problem.spec, job, token, logits.data(), keys.data());
+      route_token(problem.spec, job, token);
     }
   }
 };

@@ -40,7 +40,15 @@ class Sm80Backend final : public CudaBackend {
   [[nodiscard]] double estimate_tiles(const Problem& problem, int index,
                                       int64_t tokens) const override {
     const TileShape& shape = kTileShapes[index];
-    return estimate_tiled(problem, {shape.slabs(), shape.tokens}, tokens);
+    // Wider warps spend less on loading tokens, but fewer of them fit in an SM to hide latency.
+    const bool wide = shape.strips == kSlabStrips;
+    return estimate_tiled(problem,
+                          {.slabs = shape.slabs(),
+                           .tokens = shape.tokens,
+                           .least_cycles = shape.slabs() * (wide ? 210.0 : 150.0),
+                           .cycles_per_token = shape.slabs() * (wide ? 5.2 : 6.0),
+                           .launch_seconds = 18e-6},
+                          tokens);
   }
 
   void run_tiles(const Problem& problem, int index, const Job& job) const override {

@@ -20,13 +20,13 @@ class Loader {
   static constexpr int kWeightsOffset = kShape.tokens * kPanelBytes;
 
   __device__ Loader(const TileParameters& p, const TokenTile& tile, int first_slab, int slabs)
-      : tile_bytes_(p.call.layout.tile_bytes), width_(tile.width()), slabs_(slabs) {
+      : weight_bytes_(slabs * p.call.layout.tile_bytes), width_(tile.width()) {
     const TiledCall& call = p.call;
     const MatrixLayout& matrix = p.down ? call.layout.down : call.layout.up;
     chunks_left_ = matrix.chunks;
-    slab_bytes_ = matrix.chunks * tile_bytes_;
+    weight_stride_ = matrix.slabs * call.layout.tile_bytes;
     weights_ = call.packed + tile.expert * call.layout.expert_bytes +
-               call.layout.tile_offset(matrix, first_slab, 0);
+               call.layout.tile_offset(matrix, first_slab, 0) + threadIdx.x * kUnitBytes;
 
     // Neighbouring threads copy what is adjacent in the source: x is by tokens, the other by units.
     const int thread = threadIdx.x;
@@ -38,16 +38,22 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < kRowsEach; ++i) {
       const int row = min(row_ + i * kRowsAtOnce, tile.tokens - 1);
-      sources_[i] = p.down
-                        ? (unit * width_ + row) * kUnitBytes
-                        : call.scratch.row_tokens[tile.first_row + row] * call.scratch.input_pitch +
-                              unit * kUnitBytes;
+      sources_[i] = p.down ? (unit * width_ + row) * kUnitBytes
+                           : call.token_of(call.scratch.row_slots[tile.first_row + row]) *
+                                     call.scratch.input_pitch +
+                                 unit * kUnitBytes;
     }
   }
 
   __device__ __forceinline__ void request(uint32_t stage) {
     if (chunks_left_-- > 0) {
-      request_weights(stage + kWeightsOffset);
+      const int own = threadIdx.x * kUnitBytes;
+#pragma unroll
+      for (int offset = 0; offset < kShape.slabs() * kMaxTileBytes;
+           offset += kThreads * kUnitBytes) {
+        if (own + offset < weight_bytes_)
+          copy_unit_async(stage + kWeightsOffset + own + offset, weights_ + offset);
+      }
 #pragma unroll
       for (int i = 0; i < kRowsEach; ++i) {
         if (row_ + i * kRowsAtOnce < width_) {
@@ -55,7 +61,7 @@ class Loader {
                           tokens_ + sources_[i]);
         }
       }
-      weights_ += tile_bytes_;
+      weights_ += weight_stride_;
       tokens_ += chunk_stride_;
     }
     commit_copies();
@@ -65,33 +71,16 @@ class Loader {
   static constexpr int kRowsAtOnce = kThreads / kPanelUnits;
   static constexpr int kRowsEach = kShape.tokens / kRowsAtOnce;
 
-  __device__ __forceinline__ void request_weights(uint32_t to) const {
-    constexpr int kCodeUnits = kTileCodeBytes / kUnitBytes;
-    constexpr int kScaleUnits = (kMaxTileBytes - kTileCodeBytes) / kUnitBytes;
-    const auto copy = [&](uint32_t slab, uint32_t offset) {
-      if (slab < slabs_) {
-        copy_unit_async(to + slab * kMaxTileBytes + offset,
-                        weights_ + (slab * slab_bytes_ + offset));
-      }
-    };
-#pragma unroll
-    for (int first = 0; first < kShape.slabs(); first += kThreads / kCodeUnits) {
-      copy(first + threadIdx.x / kCodeUnits, threadIdx.x % kCodeUnits * kUnitBytes);
-    }
-    const int offset = kTileCodeBytes + threadIdx.x % kScaleUnits * kUnitBytes;
-    if (offset < tile_bytes_) copy(threadIdx.x / kScaleUnits, offset);
-  }
-
   const std::byte* weights_;
   const std::byte* tokens_;
   uint32_t sources_[kRowsEach];
-  int tile_bytes_;
-  int slab_bytes_;
+  int weight_bytes_;
+  int weight_stride_;
   int chunk_stride_;
   int token_offset_;
   int row_;
   int width_;
-  int slabs_;
+
   int chunks_left_;
 };
 
@@ -105,7 +94,7 @@ class WarpProduct {
   __device__ explicit WarpProduct(const PackedLayout& layout) : layout_(layout) {
     const int strip = warp_index() * kStrips;
     const int lane = lane_index();
-    const int tile = Loader<kShape>::kWeightsOffset + strip / kSlabStrips * kMaxTileBytes;
+    const int tile = Loader<kShape>::kWeightsOffset + strip / kSlabStrips * layout.tile_bytes;
     codes_offset_ = tile + strip % kSlabStrips * kStripCodeBytes + lane * kUnitBytes;
     scales_offset_ =
         tile + layout.scales_offset(strip % kSlabStrips) + layout.lane_scale_offset(lane);
@@ -149,10 +138,10 @@ class WarpProduct {
     }
   }
 
-  /// `token_scales` may be null. `to` is the start of the tile's results.
-  template <class Finish>
+  /// `scale_of(token)` multiplies a token's sums. `to` is the start of the tile's results.
+  template <class Finish, class ScaleOf>
   __device__ __forceinline__ void store(const Finish& finish, const RowFactors (&factors)[kStrips],
-                                        const float* token_scales, int first_strip, int width,
+                                        ScaleOf scale_of, int first_strip, int width,
                                         std::byte* to) const {
     constexpr int kUnits = kStrips * Finish::kBlocks;
     const int lane = lane_index();
@@ -163,10 +152,8 @@ class WarpProduct {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if (group * kTokenGroup >= width) break;
-      float2 scales{1, 1};
-      if (token_scales != nullptr) {
-        scales = reinterpret_cast<const float2*>(token_scales)[group * 4 + lane % 4];
-      }
+      const int token = group * kTokenGroup + lane % 4 * 2;
+      const float2 scales{scale_of(token), scale_of(token + 1)};
       uint32_t units[kUnits];
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
@@ -256,11 +243,13 @@ __global__ __launch_bounds__(
       });
   if (!has_rows) return;
 
-  const float* token_scales =
-      call.weights_on_input && !p.down ? call.scratch.up_scales + tile.first_row : nullptr;
+  const auto scale_of = [&](int token) {
+    if (p.down || !call.weights_on_input || token >= tile.tokens) return 1.0F;
+    return call.scratch.up_scales[call.scratch.row_slots[tile.first_row + token]];
+  };
   std::byte* to = p.down ? call.results_of(tile.first_row) : call.intermediate_of(tile.first_row);
   with_finish(call, p.down, [&](auto finish) MOE4_INLINE {
-    product.store(finish, factors, token_scales, first_strip, tile.width(), to);
+    product.store(finish, factors, scale_of, first_strip, tile.width(), to);
   });
 }
 

@@ -22,8 +22,9 @@ struct TileShape {
 };
 
 inline constexpr std::array kTileShapes{
-    TileShape{4, 2, 32, 5, 5},  TileShape{4, 2, 64, 4, 4},  TileShape{4, 4, 64, 4, 2},
-    TileShape{8, 2, 128, 3, 1}, TileShape{4, 2, 128, 4, 2},
+
+    TileShape{4, 2, 32, 5, 5},
+    TileShape{4, 4, 64, 4, 2},
 };
 
 struct TileParameters {

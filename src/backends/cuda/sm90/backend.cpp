@@ -2,7 +2,6 @@
 
 #include "backends/cuda/cost_model.hpp"
 #include "backends/cuda/cuda_backend.hpp"
-#include "backends/cuda/knob.hpp"
 #include "backends/cuda/sm90/tiles.hpp"
 #include "backends/cuda/with_constant.hpp"
 
@@ -40,22 +39,29 @@ class Sm90Backend final : public CudaBackend {
   [[nodiscard]] double estimate_tiles(const Problem& problem, int index,
                                       int64_t tokens) const override {
     const TileShape& shape = kTileShapes[index];
-    return estimate_tiled(problem, {shape.slabs, shape.tokens}, tokens);
+    // FP8 has two more launches.
+    return estimate_tiled(problem,
+                          {.slabs = shape.slabs,
+                           .tokens = shape.tokens,
+                           .least_cycles = 590,
+                           .cycles_per_token = shape.slabs * (shape.fp8 ? 1.6 : 2.8),
+                           .launch_seconds = shape.fp8 ? 18e-6 : 9e-6},
+                          tokens);
   }
 
   void run_tiles(const Problem& problem, int index, const Job& job) const override {
     const TileShape& shape = kTileShapes[index];
     const TiledCall call(problem, job, shape.fp8);
-    // Two rounds of the grid pass between a tile's last up item and its first down item.
-    const int lag = 1 + ceil_div(knob("K_LAG", 2) * problem.device.multiprocessors * shape.slabs,
-                                 call.layout.up.slabs + call.layout.down.slabs);
+    // The grid runs some two rounds of up items before a tile's down items come, so they seldom
+    // wait.
+    const int lag =
+        1 + ceil_div(5 * problem.device.multiprocessors * shape.slabs, 2 * call.layout.up.slabs);
     prepare_tiles(problem, job, call, shape.tokens);
     with_constant<0, kShapes - 1>(index, [&]([[maybe_unused]] auto constant) {
       // A build without Hopper's target has no such kernels, and has refused the problem.
       if constexpr (!kTargets.empty()) {
         const auto launch = [&](Products products) {
-          launch_tiles<constant>({call, products, lag, knob("K_DEBUG", 1)}, problem.device,
-                                 job.stream);
+          launch_tiles<constant>({call, products, lag}, problem.device, job.stream);
         };
         if (!shape.fp8) return launch(Products::both);
         launch(Products::up);

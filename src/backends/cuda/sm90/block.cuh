@@ -42,69 +42,74 @@ struct Block {
   static constexpr int kThreads = (kSlabs + 1) * kWarpgroupThreads;
 
   // The producer warpgroup hands over the registers that it can spare.
-  static constexpr int kConsumerRegisters = kSlabs == 2    ? 216
-                                            : kSlabs == 3  ? 152
-                                            : kTokens > 96 ? 112
-                                                           : 104;
+  static constexpr int kConsumerRegisters = kSlabs == 2 ? 200 : kSlabs == 3 ? 144 : 104;
   static constexpr int kProducerRegisters =
       65536 / kThreads / 8 * 8 * (kSlabs + 1) - kConsumerRegisters * kSlabs;
 
-  using TokenStage = std::byte[kPanels * kTokens * kPanelBytes];
-  using WeightStage = std::byte[kSlabs][kStageChunks * kMaxTileBytes];
-  using Results = std::byte[kSlabs * kTokens * kSlabRows * 2];
+  struct alignas(1024) Stage {  // The swizzle needs this alignment.
+    std::byte tokens[kPanels * kTokens * kPanelBytes];
+    std::byte weights[kStageChunks][kSlabs * kMaxTileBytes];
+    Barrier full;
+    Barrier free;
+  };
 
-  struct Control {
+  struct alignas(16) QueueSlot {
+    float token_scales[kTokens];
+    Item item;
+    Barrier posted;
+    Barrier done;
+  };
+
+  struct Rest {
+    alignas(128) std::byte results[kSlabs * kTokens * kSlabRows * 2];
     uint2 fp8_tables[kFp8 ? 256 : 2];
-    float token_scales[kQueueDepth][kTokens];
-    Item items[kQueueDepth];
-    Barrier item_posted[kQueueDepth];
-    Barrier item_done[kQueueDepth];
+    QueueSlot queue[kQueueDepth];
     Barrier results_staged;
     Barrier results_sent;
   };
 
-  static constexpr int kStages = (kSharedMemory - sizeof(Results) - sizeof(Control)) /
-                                 (sizeof(TokenStage) + sizeof(WeightStage) + 2 * sizeof(Barrier));
+  static constexpr int kStages = (kSharedMemory - sizeof(Rest)) / sizeof(Stage);
   static_assert(kStages >= 3 && (!kFp8 || kPanels == 1));
-  using StageCursor = RingCursor<kStages>;
-  using ItemCursor = RingCursor<kQueueDepth>;
+  using StageCursor = RingCursor<Stage, kStages>;
+  using QueueCursor = RingCursor<QueueSlot, kQueueDepth>;
 
-  alignas(1024) TokenStage tokens[kStages];  // The swizzle needs this alignment.
-  Results results;
-  WeightStage weights[kStages];
-  Control control;
-  Barrier stage_full[kStages];
-  Barrier stage_free[kStages];
+  Stage stages[kStages];
+  Rest rest;
+
+  /// A stage is whole, or else holds one chunk, so that the consumers need only two loop bodies.
+  __device__ __forceinline__ static int next_stage_chunks(int chunks_left) {
+    return chunks_left >= kStageChunks ? kStageChunks : 1;
+  }
 
   __device__ void initialize(const TiledCall& call) {
     if (threadIdx.x < kStages) {
-      stage_full[threadIdx.x].init(1 + kGatherWarps * kWarpSize);
-      stage_free[threadIdx.x].init(kConsumerWarps);
+      stages[threadIdx.x].full.init(1 + kGatherWarps * kWarpSize);
+      stages[threadIdx.x].free.init(kConsumerWarps);
     }
     if (threadIdx.x < kQueueDepth) {
-      control.item_posted[threadIdx.x].init(1);
-      control.item_done[threadIdx.x].init(kConsumerWarps + kGatherWarps + 1);
+      rest.queue[threadIdx.x].posted.init(1);
+      rest.queue[threadIdx.x].done.init(kConsumerWarps + kGatherWarps + 1);
     }
     if (threadIdx.x == 0) {
-      control.results_staged.init(kConsumerWarps);
-      control.results_sent.init(1);
+      rest.results_staged.init(kConsumerWarps);
+      rest.results_sent.init(1);
     }
     if (kFp8 && threadIdx.x < 256) {
-      control.fp8_tables[threadIdx.x] = fp8_table(call.layout.scale_codec, threadIdx.x);
+      rest.fp8_tables[threadIdx.x] = fp8_table(call.layout.scale_codec, threadIdx.x);
     }
     cutlass::arch::fence_view_async_shared();
     __syncthreads();
   }
 
-  /// Calls work(item, queue index) for each item that the scheduler posts, from a whole warp.
+  /// Calls work(item, token scales) for each item that the scheduler posts, from a whole warp.
   template <class Work>
   __device__ __forceinline__ void for_each_item(Work work) {
-    for (ItemCursor cursor;; cursor.advance()) {
-      control.item_posted[cursor.index].wait(cursor.parity);
-      const Item& item = control.items[cursor.index];
-      if (item.slabs == 0) return;
-      work(item, cursor.index);
-      arrive_as_warp(control.item_done[cursor.index]);
+    for (QueueCursor cursor;; cursor.advance()) {
+      QueueSlot& slot = cursor.in(rest.queue);
+      slot.posted.wait(cursor.parity);
+      if (slot.item.slabs == 0) return;
+      work(slot.item, slot.token_scales);
+      arrive_as_warp(slot.done);
     }
   }
 

@@ -15,14 +15,15 @@ class Consumer {
       : block_(block),
         call_(p.call),
         warp_(warp),
-        debug_(p.debug),
-        codes_offset_(opaque(threadIdx.x % kWarpgroupThreads * kUnitBytes)),
-        scales_offset_(opaque(call_.layout.scales_offset(warp % kSlabStrips) +
+        codes_offset_(opaque(slab() * call_.layout.tile_bytes +
+                             threadIdx.x % kWarpgroupThreads * kUnitBytes)),
+        scales_offset_(opaque(slab() * call_.layout.tile_bytes +
+                              call_.layout.scales_offset(warp % kSlabStrips) +
                               call_.layout.lane_scale_offset(lane_index()))) {}
 
   __device__ __forceinline__ void run() {
     uint32_t results_parity = 1;
-    block_.for_each_item([&](const Item& item, int queue_index) MOE4_INLINE {
+    block_.for_each_item([&](const Item& item, const float* token_scales) MOE4_INLINE {
       const bool down = uniform(item.down);
       const int width = uniform(item.tile.width());
       const MatrixLayout& matrix = down ? call_.layout.down : call_.layout.up;
@@ -30,27 +31,28 @@ class Consumer {
         const RowFactors factors(item.expert, matrix, item.first_slab * kSlabStrips + warp_,
                                  lane_index());
         const bool scaled = Block::kFp8 || uniform(item.scaled(call_));
+        const TokenSteps steps(block_, width, down);
         Sums rows;
         // The width is part of the instruction, so each has a main loop of its own.
         with_constant<1, kGroups>(width / kTokenGroup, [&](auto groups) MOE4_INLINE {
           constexpr int kSums = 4 * decltype(groups)::value;
           float sums[kSums] = {};
-          multiply(sums, matrix.chunks, down);
+          multiply(sums, steps, matrix.chunks);
           const RowFactors first_factors = scaled ? factors.without_bias() : factors;
 #pragma unroll
           for (int i = 0; i < kSums; ++i) rows[i] = first_factors.apply(i / 2 % 2, sums[i]);
         });
-        if (scaled) scale_tokens(rows, width, block_.control.token_scales[queue_index], factors);
-        block_.control.results_sent.wait(results_parity);
+        if (scaled) scale_tokens(rows, width, token_scales, factors);
+        block_.rest.results_sent.wait(results_parity);
         with_finish(call_, down,
                     [&](auto finish) MOE4_INLINE { stage_results(finish, rows, width); });
         cutlass::arch::fence_view_async_shared();
       } else {
         pass_stages(matrix.chunks);
-        block_.control.results_sent.wait(results_parity);
+        block_.rest.results_sent.wait(results_parity);
       }
       results_parity ^= 1;
-      Block::arrive_as_warp(block_.control.results_staged);
+      Block::arrive_as_warp(block_.rest.results_staged);
     });
   }
 
@@ -58,6 +60,7 @@ class Consumer {
   static constexpr int kGroups = Block::kTokens / kTokenGroup;
   static constexpr int kHalfSteps = Block::kFp8 ? 1 : 2;
   using Sums = float[Block::kTokens / 2];
+  using Stage = typename Block::Stage;
   using Half = Fragments<kHalfSteps>;
 
   /// A lane's part of a tile of weights.
@@ -73,80 +76,113 @@ class Consumer {
 
   __device__ __forceinline__ int slab() const { return warp_ / kSlabStrips; }
 
-  /// Half a chunk is decoded while the tensor cores work on the half before it. Nothing is in
-  /// flight where the loop repeats: the assembler would keep every width's sums alive if it were.
+  /// Where the steps of a stage's tokens are, for the tensor cores, in units.
+  struct TokenSteps {
+    uint32_t first_stage;  ///< The low half of a descriptor.
+    uint32_t high_half;
+    uint32_t step;
+    uint32_t chunk;
+
+    __device__ __forceinline__ TokenSteps(const Block& block, int width, bool down) {
+      const uint64_t form = describe_tokens(/*swizzled=*/!down, width * kUnitBytes);
+      first_stage = uniform(static_cast<uint32_t>(form) + unit_address(block.stages));
+      high_half = uniform(form >> 32);
+      step = uniform(down ? 2 * width : 2);
+      chunk = uniform(Block::kFp8 || down ? 2 * kHalfSteps * step : Block::kTokens * kPanelUnits);
+    }
+  };
+
+  /// The next chunk to multiply, with its first half already decoded.
+  struct Upcoming {
+    Chunk chunk;
+    Half first_half;
+    uint32_t tokens;  ///< The low half of its stage's descriptor.
+  };
+
   template <int kSums>
-  __device__ __forceinline__ void multiply(float (&sums)[kSums], int chunks, bool down) {
-    constexpr int kWidth = 2 * kSums;
-    const uint64_t form = describe_tokens(/*swizzled=*/!down, kWidth * kUnitBytes);
-    const uint32_t step_units = down ? 2 * kWidth : 2;
-    const uint32_t chunk_units = Block::kFp8 ? 2 * step_units : kWidth * kPanelUnits;
-    const std::byte* tile;
-    uint32_t first_unit;
-    int stage_end;
-    const auto enter_stage = [&] {
-      block_.stage_full[stage_.index].wait(stage_.parity);
-      if (!down && (debug_ & 1)) cutlass::arch::fence_view_async_shared();
-      tile = block_.weights[stage_.index][slab()];
-      first_unit = static_cast<uint32_t>(form) + unit_address(block_.tokens[stage_.index]);
-      stage_end = max(chunks - Block::kStageChunks, 0);
-    };
-    const auto start = [&](Half& half, int first_step) MOE4_INLINE {
-#pragma unroll
-      for (Fragment& step : half.steps) pin(step.words);
+  __device__ __forceinline__ void multiply(float (&sums)[kSums], const TokenSteps& steps,
+                                           int chunks) {
+    Upcoming next;
+    enter_stage(steps, next);
+    next.first_half = decode(next.chunk, 0);
+    pin(sums);
+#pragma unroll 1
+    while (chunks >= Block::kStageChunks)
+      multiply_stage<Block::kStageChunks>(sums, steps, next, chunks);
+    if constexpr (Block::kStageChunks > 1) {
+#pragma unroll 1
+      while (chunks > 0) multiply_stage<1>(sums, steps, next, chunks);
+    }
+    pin(sums);
+  }
+
+  /// Half a chunk is decoded while the tensor cores work on the half before it. Nothing is in
+  /// flight at the end: if it were, the assembler would keep every width's operands alive at once.
+  template <int kChunks, int kSums>
+  __device__ __forceinline__ void multiply_stage(float (&sums)[kSums], const TokenSteps& steps,
+                                                 Upcoming& next, int& chunks_left) {
+    Stage& stage = cursor_.in(block_.stages);
+    const auto start = [&](Half& half, int chunk, int part) MOE4_INLINE {
+      pin_half(half);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < kHalfSteps; ++i) {
-        const uint64_t tokens = form >> 32 << 32 | (first_unit + (first_step + i) * step_units);
-        multiply_async<Block::kFp8>(sums, half.steps[i], tokens);
+        const uint32_t low =
+            next.tokens + chunk * steps.chunk + (part * kHalfSteps + i) * steps.step;
+        multiply_async<Block::kFp8>(sums, half.steps[i], uint64_t{steps.high_half} << 32 | low);
       }
       cute::warpgroup_commit_batch();
     };
-
-    enter_stage();
-    Chunk chunk = load_chunk(tile);
-    Half first = decode(chunk, chunk.codes.x, chunk.codes.y);
-    pin(sums);
-#pragma unroll 1
-    do {
-      start(first, 0);
-      Half second = decode(chunk, chunk.codes.z, chunk.codes.w);
-      start(second, kHalfSteps);
-
-      --chunks;
-      const int stage = stage_.index;
-      const bool stage_ends = Block::kStageChunks == 1 || chunks == stage_end;
-      if (stage_ends) {
-        stage_.advance();
-        if (chunks > 0) enter_stage();
-      } else {
-        tile += call_.layout.tile_bytes;
-        first_unit += chunk_units;
-      }
-      chunk = load_chunk(tile);  // After the last chunk, this loads it again.
-      cute::warpgroup_wait<1>();
-      first = decode(chunk, chunk.codes.x, chunk.codes.y);
 #pragma unroll
-      for (Fragment& step : first.steps) pin(step.words);
-      cute::warpgroup_wait<0>();
-      if (stage_ends && lane_index() == 0) block_.stage_free[stage].arrive();
-    } while (chunks > 0);
-    pin(sums);
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      start(next.first_half, chunk, 0);
+      if (chunk > 0) cute::warpgroup_wait<1>();
+      Half second_half = decode(next.chunk, 1);
+      start(second_half, chunk, 1);
+      if (chunk + 1 == kChunks) break;
+      next.chunk = load_chunk(stage.weights[chunk + 1]);
+      cute::warpgroup_wait<1>();
+      next.first_half = decode(next.chunk, 0);
+    }
+    cursor_.advance();
+    chunks_left -= kChunks;
+    if (chunks_left > 0) {
+      enter_stage(steps, next);
+      cute::warpgroup_wait<1>();
+      next.first_half = decode(next.chunk, 0);
+      pin_half(next.first_half);
+    }
+    cute::warpgroup_wait<0>();
+    if (cute::elect_one_sync()) stage.free.arrive();
+  }
+
+  __device__ __forceinline__ void enter_stage(const TokenSteps& steps, Upcoming& next) const {
+    Stage& stage = cursor_.in(block_.stages);
+    stage.full.wait(cursor_.parity);
+    next.chunk = load_chunk(stage.weights[0]);
+    next.tokens = steps.first_stage + cursor_.offset / kUnitBytes;
+  }
+
+  __device__ __forceinline__ static void pin_half(Half& half) {
+#pragma unroll
+    for (Fragment& step : half.steps) pin(step.words);
   }
 
   __device__ __forceinline__ Chunk load_chunk(const std::byte* tile) const {
     Chunk chunk{*reinterpret_cast<const uint4*>(tile + codes_offset_)};
     const uint32_t scale_bytes = *reinterpret_cast<const uint16_t*>(tile + scales_offset_);
     if constexpr (Block::kFp8) {
-      chunk.tables[0] = block_.control.fp8_tables[scale_bytes & 0xFF];
-      chunk.tables[1] = block_.control.fp8_tables[scale_bytes >> 8];
+      chunk.tables[0] = block_.rest.fp8_tables[scale_bytes & 0xFF];
+      chunk.tables[1] = block_.rest.fp8_tables[scale_bytes >> 8];
     } else {
       chunk.scales = call_.layout.scale_codec.decode(scale_bytes);
     }
     return chunk;
   }
 
-  __device__ __forceinline__ static Half decode(const Chunk& chunk, uint32_t x, uint32_t y) {
+  __device__ __forceinline__ static Half decode(const Chunk& chunk, int part) {
+    const uint32_t x = part == 0 ? chunk.codes.x : chunk.codes.z;
+    const uint32_t y = part == 0 ? chunk.codes.y : chunk.codes.w;
     if constexpr (Block::kFp8) {
       return {decode_to_fp8(x, y, chunk.tables[0], chunk.tables[1])};
     } else {
@@ -156,9 +192,10 @@ class Consumer {
 
   /// A warpgroup without a slab still frees each stage.
   __device__ __forceinline__ void pass_stages(int chunks) {
-    for (int first = 0; first < chunks; first += Block::kStageChunks, stage_.advance()) {
-      block_.stage_full[stage_.index].wait(stage_.parity);
-      Block::arrive_as_warp(block_.stage_free[stage_.index]);
+    for (; chunks > 0; chunks -= Block::next_stage_chunks(chunks), cursor_.advance()) {
+      Stage& stage = cursor_.in(block_.stages);
+      stage.full.wait(cursor_.parity);
+      Block::arrive_as_warp(stage.free);
     }
   }
 
@@ -189,7 +226,8 @@ class Consumer {
   __device__ __forceinline__ void stage_results(const Finish& finish, const Sums& rows, int width) {
     const int lane = lane_index();
     const int unit = warp_ * Finish::kBlocks + lane / 8 % Finish::kBlocks;
-    const uint32_t first = shared_address(block_.results) + Finish::offset(unit, lane % 8, width);
+    const uint32_t first =
+        shared_address(block_.rest.results) + Finish::offset(unit, lane % 8, width);
     for_each_group(width, [&](int group) MOE4_INLINE {
       store_transposed(first + group * Finish::kGroupStride, finish(&rows[group * 4]).blocks,
                        group * kTokenGroup < width);
@@ -199,10 +237,10 @@ class Consumer {
   Block& block_;
   const TiledCall& call_;
   int warp_;
-  int debug_;
+
   int codes_offset_;
   int scales_offset_;
-  typename Block::StageCursor stage_;
+  typename Block::StageCursor cursor_;
 };
 
 }  // namespace moe4::cuda::sm90

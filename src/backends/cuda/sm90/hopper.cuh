@@ -25,17 +25,21 @@ __device__ __forceinline__ uint64_t* handle_of(Barrier& barrier) {
   return reinterpret_cast<uint64_t*>(&barrier);
 }
 
-/// A position in a ring of buffers, with the parity that its barriers have on this lap.
-template <int kSize>
+/// A position in a ring of buffers, with the parity that its barriers have on this lap. It counts
+/// bytes, so that a main loop need not multiply.
+template <class Element, int kSize>
 struct RingCursor {
-  int index = 0;
+  uint32_t offset = 0;
   uint32_t parity = 0;
 
+  __device__ __forceinline__ Element& in(Element (&ring)[kSize]) const {
+    return *reinterpret_cast<Element*>(reinterpret_cast<std::byte*>(ring) + offset);
+  }
+
   __device__ __forceinline__ void advance() {
-    if (++index == kSize) {
-      index = 0;
-      parity ^= 1;
-    }
+    const bool wraps = offset == (kSize - 1) * sizeof(Element);
+    offset = wraps ? 0 : offset + sizeof(Element);
+    parity ^= wraps ? 1 : 0;
   }
 };
 

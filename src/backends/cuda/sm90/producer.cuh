@@ -1,7 +1,10 @@
 // The warps that move data for a Hopper block: the scheduler, the gatherers and the sender.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include "backends/cuda/sm90/block.cuh"
+#include "backends/cuda/with_constant.hpp"
 
 namespace moe4::cuda::sm90 {
 
@@ -46,6 +49,14 @@ class Schedule {
   int downs_;
 };
 
+/// A short item would be over before its consumers could load these from memory.
+__device__ __forceinline__ void prefetch_row_factors(const Item& item, const MatrixLayout& matrix) {
+  const int64_t floats = lane_index() % 2 == 0 ? matrix.row_scales : matrix.biases;
+  const int row = lane_index() / 2 * kStripRows;
+  if (floats == 0 || row >= item.slabs * kSlabRows) return;
+  prefetch_to_l2(item.expert + floats + (item.first_slab * kSlabRows + row) * sizeof(float));
+}
+
 /// Takes tickets, posts their items and loads their weights. An item waits only for items with
 /// earlier tickets, which running blocks hold, so the grid need not all be resident.
 template <class Block>
@@ -54,10 +65,11 @@ __device__ void schedule_and_load_weights(Block& block, const TileParameters& p)
   const int lane = lane_index();
   int* tickets = &call.scratch.counters->next_ticket[static_cast<int>(p.products)];
   const auto take_ticket = [&] { return lane == 0 ? atomicAdd(tickets, 1) : 0; };
+  constexpr int kTicketLead = 4;  // In chunks.
   int ticket = take_ticket();
   const Schedule schedule(p, Block::kSlabs);
-  typename Block::StageCursor stage;
-  for (typename Block::ItemCursor queue;; queue.advance(), ticket = take_ticket()) {
+  typename Block::StageCursor cursor;
+  for (typename Block::QueueCursor queue;; queue.advance()) {
     ticket = __shfl_sync(kWholeWarp, ticket, 0);
     Item item{};
     if (schedule.has(ticket)) {
@@ -69,32 +81,39 @@ __device__ void schedule_and_load_weights(Block& block, const TileParameters& p)
       item.expert = call.packed + item.tile.expert * call.layout.expert_bytes;
       item.slabs = min(Block::kSlabs, item.matrix(call).slabs - item.first_slab);
     }
-    block.control.item_done[queue.index].wait(queue.parity ^ 1);
+    auto& slot = queue.in(block.rest.queue);
+    slot.done.wait(queue.parity ^ 1);
     if (lane == 0) {
-      block.control.items[queue.index] = item;
-      block.control.item_posted[queue.index].arrive();
+      slot.item = item;
+      slot.posted.arrive();
     }
     if (item.slabs == 0) return;
 
     const MatrixLayout& matrix = item.matrix(call);
-    const int tile_bytes = call.layout.tile_bytes;
-    const int slab_bytes = matrix.chunks * tile_bytes;
+    prefetch_row_factors(item, matrix);
+    const uint32_t bytes = item.slabs * call.layout.tile_bytes;
+    const uint32_t stride = matrix.slabs * call.layout.tile_bytes;
     const uint64_t policy = item.tile.shared ? ordinary_policy() : read_once_policy();
     const std::byte* weights = item.expert + call.layout.tile_offset(matrix, item.first_slab, 0);
-    for (int chunk = 0; chunk < matrix.chunks; chunk += Block::kStageChunks, stage.advance()) {
-      const int bytes = min(Block::kStageChunks, matrix.chunks - chunk) * tile_bytes;
-      Barrier& full = block.stage_full[stage.index];
-      block.stage_free[stage.index].wait(stage.parity ^ 1);
+
+#pragma unroll 1
+    for (int left = matrix.chunks; left > 0; cursor.advance()) {
+      const int chunks = Block::next_stage_chunks(left);
+      auto& stage = cursor.in(block.stages);
+      stage.free.wait(cursor.parity ^ 1);
       if (cute::elect_one_sync()) {
-        full.arrive_and_expect_tx(item.slabs * bytes);
+        stage.full.arrive_and_expect_tx(chunks * bytes);
 #pragma unroll
-        for (int slab = 0; slab < Block::kSlabs; ++slab) {
-          if (slab >= item.slabs) break;
-          load_bulk(block.weights[stage.index][slab], weights + slab * slab_bytes, bytes, full,
-                    policy);
+        for (int i = 0; i < Block::kStageChunks; ++i) {
+          if (i < chunks)
+            load_bulk(stage.weights[i], weights + i * stride, bytes, stage.full, policy);
         }
       }
-      weights += bytes;
+      weights += chunks * stride;
+      // Soon enough to hide the atomic's latency, and late enough not to hoard work.
+      if (left - chunks < kTicketLead && (left >= kTicketLead || left == matrix.chunks))
+        ticket = take_ticket();
+      left -= chunks;
     }
   }
 }
@@ -107,110 +126,131 @@ class Gatherer {
       : block_(block), p_(p), call_(p.call), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    block_.for_each_item([&](const Item& item, int queue_index) MOE4_INLINE {
+    block_.for_each_item([&](const Item& item, float* token_scales) MOE4_INLINE {
       if (item.down) {
-        load_intermediate(item, queue_index);
+        load_intermediate(item, token_scales);
       } else {
-        gather_inputs(item, queue_index);
+        gather_inputs(item, token_scales);
       }
     });
   }
 
  private:
-  /// Rows of x come 16 bytes a thread, since a bulk copy can neither gather nor swizzle.
-  __device__ __forceinline__ void gather_inputs(const Item& item, int queue_index) {
-    static_assert(kGatherWarps * kWarpSize == kTokenGroup * kPanelUnits);
-    constexpr int kGroups = Block::kTokens / kTokenGroup;
-    const int row = (warp_ * kWarpSize + lane_index()) / kPanelUnits;
-    const int unit = lane_index() % kPanelUnits;
-    const int tokens = item.tile.tokens;
-    const int* row_tokens = call_.scratch.row_tokens + item.tile.first_row + row;
-    // A chunk has at most 2^15 tokens, so two fit in a register.
-    uint32_t token_pairs[ceil_div(kGroups, 2)];
-#pragma unroll
-    for (int group = 0; group < kGroups; group += 2) {
-      const auto token_of = [&](int g) {
-        return g * kTokenGroup + row < tokens ? row_tokens[g * kTokenGroup] : 0;
-      };
-      token_pairs[group / 2] = token_of(group) | token_of(group + 1) << 16;
-    }
+  static constexpr int kThreads = kGatherWarps * kWarpSize;
+  static constexpr int kGroups = Block::kTokens / kTokenGroup;
+  static constexpr int kGroupStep = kGroups > 12 ? 2 : 1;  // Fewer loops keep the build short.
+  static_assert(kThreads == kTokenGroup * kPanelUnits);
 
-    const int panels = ceil_div(call_.layout.up.chunks, Block::kPanelChunks);
-    const int panel_stride = item.tile.width() * kPanelBytes;
-    const uint32_t pitch = call_.scratch.input_pitch;
-    const std::byte* source = call_.scratch.inputs + unit * kUnitBytes;
-    for (int first = 0; first < panels; first += Block::kPanels, stage_.advance()) {
-      block_.stage_free[stage_.index].wait(stage_.parity ^ 1);
-      if (first == 0) load_token_scales(item, call_.scratch.up_scales, queue_index);
-      uint32_t to = shared_address(block_.tokens[stage_.index]) + row * kPanelBytes +
-                    (unit ^ row) * kUnitBytes;
+  /// Rows of x come 16 bytes a thread, since a bulk copy can neither gather nor swizzle.
+  __device__ __forceinline__ void gather_inputs(const Item& item, float* token_scales) {
+    const int thread = warp_ * kWarpSize + lane_index();
+    const int row = thread / kPanelUnits;
+    const int unit = thread % kPanelUnits;
+    const int tokens = __shfl_sync(kWholeWarp, item.tile.tokens, 0);
+    const int* slots = call_.scratch.row_slots + item.tile.first_row;
+    if (item.scaled(call_)) {  // They arrive with the first stage.
+#pragma unroll 1
+      for (int i = thread; i < tokens; i += kThreads) {
+        __pipeline_memcpy_async(token_scales + i, call_.scratch.up_scales + slots[i],
+                                sizeof(float));
+      }
+    }
+    // A lone warp takes many cycles an instruction, so each width has a loop without branches.
+    with_constant<1, kGroups / kGroupStep>(
+        ceil_div(tokens, kGroupStep * kTokenGroup), [&](auto steps) MOE4_INLINE {
+          const std::byte* rows[steps * kGroupStep];
 #pragma unroll
-      for (int panel = 0; panel < Block::kPanels; ++panel) {
-        if (first + panel >= panels) break;
+          for (int group = 0; group < steps * kGroupStep; ++group) {
+            const uint32_t token =
+                call_.token_of(slots[min(group * kTokenGroup + row, tokens - 1)]);
+            rows[group] =
+                call_.scratch.inputs + (token * call_.scratch.input_pitch + unit * kUnitBytes);
+          }
+          gather_stages(rows, row * kPanelBytes + (unit ^ row) * kUnitBytes);
+        });
+  }
+
+  /// Each row keeps its address in registers, and several stages go by before that must move:
+  /// arithmetic has to wait while the tensor cores use the register file.
+  template <int kRows>
+  __device__ __forceinline__ void gather_stages(const std::byte* (&rows)[kRows],
+                                                uint32_t own_offset) {
+    constexpr int kStagesAtOnce = Block::kPanels == 1 ? 4 : 1;
+    int left = call_.layout.up.chunks;
+#pragma unroll 1
+    while (true) {
+      const int distance =
+          kStagesAtOnce * Block::next_stage_chunks(left) * kPanelBytes / Block::kPanelChunks;
 #pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          uint32_t pair = token_pairs[group / 2];
-          asm volatile("" : "+r"(pair));  // Otherwise every address gets two registers of its own.
-          const uint32_t token = group % 2 == 0 ? pair & 0xFFFF : pair >> 16;
-          if (group * kTokenGroup + row < tokens) {
-            copy_unit_async(to + group * kTokenGroup * kPanelBytes,
-                            source + uint64_t{token} * pitch);
+      for (int i = 0; i < kStagesAtOnce; ++i) {
+        const int chunks = Block::next_stage_chunks(left);
+        auto& stage = cursor_.in(block_.stages);
+        const uint32_t to = shared_address(stage.tokens) + own_offset;
+        stage.free.wait(cursor_.parity ^ 1);
+#pragma unroll
+        for (int panel = 0; panel < Block::kPanels; ++panel) {
+          if (panel > 0 && chunks == 1) break;
+#pragma unroll
+          for (int group = 0; group < kRows; ++group) {
+            copy_unit_async(to + (panel * Block::kTokens + group * kTokenGroup) * kPanelBytes,
+                            rows[group] + (i + panel) * kPanelBytes);
           }
         }
-        to += panel_stride;
-        source += kPanelBytes;
+        // As in CUTLASS's cp.async main loops, the barrier alone hands the bytes to the tensor
+        // cores.
+        ptx::cp_async_mbarrier_arrive_noinc(handle_of(stage.full));
+        cursor_.advance();
+        left -= chunks;
+        if (left == 0) return;
       }
-      ptx::cp_async_mbarrier_arrive_noinc(handle_of(block_.stage_full[stage_.index]));
+#pragma unroll
+      for (const std::byte*& address : rows) {
+        address += distance;
+        asm volatile("" : "+l"(address));  // Otherwise each copy would add a shared offset instead.
+      }
     }
   }
 
   /// The up product wrote the intermediate just as the tensor cores read it.
-  __device__ __forceinline__ void load_intermediate(const Item& item, int queue_index) {
+  __device__ __forceinline__ void load_intermediate(const Item& item, float* token_scales) {
     const int first_row = item.tile.first_row;
+    const int width = item.tile.width();
     const std::byte* source =
         Block::kFp8 ? call_.quantized_of(first_row) : call_.intermediate_of(first_row);
-    const int chunk_bytes = item.tile.width() * kPanelBytes / Block::kPanelChunks;
-    const int chunks = call_.layout.down.chunks;
     if (warp_ == 0 && p_.products == Products::both) {
       const DeviceCounter finished(call_.scratch.finished_slabs[item.tile_index]);
       while (finished.load(::cuda::memory_order_acquire) < call_.layout.up.slabs) __nanosleep(32);
       ptx::fence_proxy_async(ptx::space_global);
     }
-    for (int chunk = 0; chunk < chunks; chunk += Block::kStageChunks, stage_.advance()) {
-      const int bytes = min(Block::kStageChunks, chunks - chunk) * chunk_bytes;
-      Barrier& full = block_.stage_full[stage_.index];
-      block_.stage_free[stage_.index].wait(stage_.parity ^ 1);
-      if (chunk == 0) load_token_scales(item, call_.scratch.down_scales, queue_index);
+
+#pragma unroll 1
+    for (int left = call_.layout.down.chunks; left > 0; cursor_.advance()) {
+      const int chunks = Block::next_stage_chunks(left);
+      const int bytes = chunks * width * kPanelBytes / Block::kPanelChunks;
+      auto& stage = cursor_.in(block_.stages);
+      const auto load = [&](void* to, const void* from, int count) {
+        stage.full.expect_transaction(count);
+        load_bulk(to, from, count, stage.full, ordinary_policy());
+      };
+      stage.free.wait(cursor_.parity ^ 1);
       if (cute::elect_one_sync()) {
         if (warp_ == 0) {
-          full.expect_transaction(bytes);
-          load_bulk(block_.tokens[stage_.index], source, bytes, full, ordinary_policy());
+          load(stage.tokens, source, bytes);
+        } else if (Block::kFp8 && left == call_.layout.down.chunks) {
+          load(token_scales, call_.scratch.down_scales + first_row, width * sizeof(float));
         }
-        static_cast<void>(ptx::mbarrier_arrive(handle_of(full), kWarpSize));
+        static_cast<void>(ptx::mbarrier_arrive(handle_of(stage.full), kWarpSize));
       }
       source += bytes;
+      left -= chunks;
     }
-  }
-
-  /// They arrive with the item's first stage.
-  __device__ __forceinline__ void load_token_scales(const Item& item, const float* scales,
-                                                    int queue_index) {
-    if (warp_ != 0 || !item.scaled(call_)) return;
-    if (cute::elect_one_sync()) {
-      const int bytes = item.tile.width() * sizeof(float);
-      Barrier& full = block_.stage_full[stage_.index];
-      full.expect_transaction(bytes);
-      load_bulk(block_.control.token_scales[queue_index], scales + item.tile.first_row, bytes, full,
-                ordinary_policy());
-    }
-    __syncwarp();
   }
 
   Block& block_;
   const TileParameters& p_;
   const TiledCall& call_;
   int warp_;
-  typename Block::StageCursor stage_;
+  typename Block::StageCursor cursor_;
 };
 
 /// Writes each item's staged results out, so that the consumers never wait for global memory.
@@ -218,20 +258,20 @@ template <class Block>
 __device__ void send_results(Block& block, const TileParameters& p) {
   const TiledCall& call = p.call;
   uint32_t parity = 0;
-  block.for_each_item([&](const Item& item, int /*queue_index*/) {
+  block.for_each_item([&](const Item& item, float* /*token_scales*/) {
     const int features = item.down || !call.layout.gated ? kSlabRows : kSlabRows / 2;
     const int slab_bytes = item.tile.width() * features * 2;
     const int first_row = item.tile.first_row;
     std::byte* to = (item.down ? call.results_of(first_row) : call.intermediate_of(first_row)) +
                     item.first_slab * slab_bytes;
-    block.control.results_staged.wait(parity);
+    block.rest.results_staged.wait(parity);
     parity ^= 1;
     if (lane_index() != 0) return;
-    ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, to, block.results,
+    ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, to, block.rest.results,
                        item.slabs * slab_bytes);
     ptx::cp_async_bulk_commit_group();
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
-    block.control.results_sent.arrive();
+    block.rest.results_sent.arrive();
     if (item.down || p.products != Products::both) return;
     ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});
     ptx::fence_proxy_async(ptx::space_global);

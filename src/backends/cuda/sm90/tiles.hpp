@@ -18,14 +18,13 @@ struct TileShape {
 };
 
 inline constexpr std::array kTileShapes{
-    TileShape{4, 32, 3},
     TileShape{4, 64, 2},
-    TileShape{4, 128, 1},
-    TileShape{3, 184, 1},
+    TileShape{4, 96, 2},
+    TileShape{3, 176, 1},
     TileShape{2, 256, 1},
-    TileShape{4, 32, 3, CodeOrder::nibbles},
-    TileShape{4, 128, 1, CodeOrder::nibbles, true},
-    TileShape{3, 184, 1, CodeOrder::nibbles, true},
+    TileShape{4, 64, 2, CodeOrder::nibbles},
+    TileShape{4, 96, 1, CodeOrder::nibbles, true},
+    TileShape{3, 176, 1, CodeOrder::nibbles, true},
     TileShape{2, 256, 1, CodeOrder::nibbles, true},
 };
 
@@ -35,7 +34,6 @@ struct TileParameters {
   TiledCall call;
   Products products;
   int lag;  ///< How many tiles the down product runs behind the up product.
-  int debug;
 };
 
 /// Between the two products of an FP8 call: gives each token's intermediate its own scale.
