@@ -21,10 +21,15 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 include(cmake/Dependencies.cmake)
 
+add_library(moe4_fmt STATIC src/fmt_library.cpp)
+set_target_properties(moe4_fmt PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_include_directories(moe4_fmt SYSTEM PUBLIC
+  $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
+
 # What the library, the command, the binding and the tests all compile with.
 add_library(moe4_internal INTERFACE)
 target_include_directories(moe4_internal INTERFACE include src)
-target_link_libraries(moe4_internal INTERFACE fmt::fmt-header-only Threads::Threads)
+target_link_libraries(moe4_internal INTERFACE moe4_fmt Threads::Threads)
 target_compile_options(moe4_internal INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd>)
 
