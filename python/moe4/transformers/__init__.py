@@ -142,7 +142,8 @@ def from_pretrained(
 
     for layer, block in _moe_blocks(model, layers):
         weights = checkpoint.layer(layer)
-        options = {"activations": activations or requested_activations(), "backend": backend}
+        precision = activations or requested_activations()
+        options: dict[str, Any] = {"activations": precision, "backend": backend}
         block.experts = (
             Experts(weights, "cpu", pinned=True, batch_invariant=batch_invariant)
             if layer in cpu_layers
