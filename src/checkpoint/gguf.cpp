@@ -83,7 +83,7 @@ class HeaderReader {
 
   template <class T>
   T next() {
-    T value;
+    T value{};
     take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }

@@ -1,9 +1,9 @@
 #include "backends/cuda/cost_model.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
-#include "backends/cuda/streaming/streaming.hpp"
 #include "backends/cuda/tiling.hpp"
 
 namespace moe4::cuda {
@@ -37,23 +37,25 @@ double overlapped(double a, double b) { return std::pow(std::pow(a, 8) + std::po
 
 }  // namespace
 
-double estimate_streaming(const Problem& problem, int warps, int64_t tokens) {
+double estimate_streaming(const Problem& problem, SliceTeam team, int64_t tokens) {
   const PackedLayout layout(problem);
   const int group_size = streaming_group_size(problem, tokens);
   double experts = 0;
-  double blocks = 0;
+  double slices = 0;
+  double slots = 0;
   for_each_load(problem, tokens, [&](int load, double count) {
     experts += count;
-    blocks += count * ceil_div(load, group_size) * layout.down.chunks;
+    slots += count * load;
+    slices += count * ceil_div(load, group_size) * layout.down.chunks;
   });
   // More warps finish a lone block sooner, but share the bandwidth less evenly.
-  const bool many_warps = warps > 8;
-  const double memory =
-      seconds_to_read(problem, experts * static_cast<double>(layout.expert_bytes)) *
-      (many_warps ? 1.3 : 1.17);
-  const double rounds = std::ceil(blocks / problem.device.multiprocessors);
+  const bool many_warps = team.blocks * team.warps > 8;
+  const double partial_bytes = slots * layout.down.chunks * layout.padded_hidden() * 2;
+  const double bytes = experts * static_cast<double>(layout.expert_bytes) + 2 * partial_bytes;
+  const double memory = seconds_to_read(problem, bytes) * (many_warps ? 1.26 : 1.14);
+  const double rounds = std::ceil(slices * team.blocks / problem.device.multiprocessors);
   const int tiles = layout.up.slabs / layout.down.chunks * layout.up.chunks + layout.down.slabs;
-  const double cycles = rounds * tiles * (many_warps || rounds > 1 ? 110 : 125);
+  const double cycles = rounds * tiles / team.blocks * (many_warps || rounds > 1 ? 110 : 125);
   return 5e-6 + std::max(memory, cycles / problem.device.cycles_per_second);
 }
 
@@ -66,7 +68,7 @@ double estimate_tiled(const Problem& problem, const TileCosts& costs, int64_t to
   for_each_load(problem, tokens, [&](int load, double count) {
     const int tiles = ceil_div(load, costs.tokens);
     const double width = static_cast<double>(round_up(load, kTokenGroup)) / tiles;
-    longest_chunk = std::hypot(costs.least_cycles, costs.cycles_per_token * width) /
+    longest_chunk = std::hypot(costs.cycles.least, costs.cycles.per_ten_tokens * width / 10) /
                     problem.device.cycles_per_second;
     experts += count;
     chunk_seconds += count * tiles * longest_chunk;

@@ -14,8 +14,9 @@
 namespace moe4::cuda {
 namespace {
 
-/// A streaming tactic's id is minus its number of warps.
+/// A streaming tactic's id is the complement of its team's index.
 bool is_streaming(const Tactic& tactic) { return tactic.id < 0; }
+SliceTeam team_of(const Tactic& tactic) { return kSliceTeams.at(~tactic.id); }
 
 }  // namespace
 
@@ -44,9 +45,11 @@ void CudaBackend::pack(const Problem& problem, const ExpertSource& source,
 
 std::vector<Tactic> CudaBackend::tactics(const Problem& problem) const {
   std::vector<Tactic> all = tile_tactics(problem);
-  for (const int warps : {8, 16}) {
-    all.push_back({.name = fmt::format("stream-{}", warps),
-                   .id = -warps,
+  for (int i = 0; i < std::ssize(kSliceTeams); ++i) {
+    const SliceTeam team = kSliceTeams.at(i);
+    if (team.blocks > 1 && !has_clusters()) continue;
+    all.push_back({.name = fmt::format("stream-{}x{}", team.blocks, team.warps),
+                   .id = ~i,
                    .max_tokens = most_streaming_tokens(problem),
                    .batch_invariant = false});
   }
@@ -54,7 +57,7 @@ std::vector<Tactic> CudaBackend::tactics(const Problem& problem) const {
 }
 
 double CudaBackend::estimate(const Problem& problem, const Tactic& tactic, int64_t tokens) const {
-  return is_streaming(tactic) ? estimate_streaming(problem, -tactic.id, tokens)
+  return is_streaming(tactic) ? estimate_streaming(problem, team_of(tactic), tokens)
                               : estimate_tiles(problem, tactic.id, tokens);
 }
 
@@ -66,7 +69,7 @@ size_t CudaBackend::scratch_bytes(const Problem& problem, int64_t tokens) const 
 void CudaBackend::run(const Problem& problem, const Tactic& tactic, const Job& job) const {
   const DeviceScope scope(problem.device.device.index);
   if (is_streaming(tactic)) {
-    run_streaming(problem, job, -tactic.id);
+    run_streaming(problem, job, team_of(tactic));
   } else {
     run_tiles(problem, tactic.id, job);
   }

@@ -19,6 +19,8 @@ class CudaBackend : public Backend {
   void route(const Problem& problem, const RoutingJob& job) const final;
 
  protected:
+  [[nodiscard]] virtual bool has_clusters() const = 0;
+
   /// Their ids are the backend's indices of tile shapes, which the other two receive.
   [[nodiscard]] virtual std::vector<Tactic> tile_tactics(const Problem& problem) const = 0;
   [[nodiscard]] virtual double estimate_tiles(const Problem& problem, int shape,

@@ -32,6 +32,7 @@ struct Grid {
   int threads = 0;
   size_t shared_bytes = 0;
   bool cooperative = false;
+  unsigned cluster = 1;  ///< Not with `cooperative`.
 };
 
 /// Prepares a kernel for the current device, and says whether it may overlap its predecessor.
@@ -65,11 +66,17 @@ void launch(const Grid& grid, const Parameters& parameters, const DeviceInfo& de
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = mode == overlapped ? 1 : 0;
-  attributes[1].id = cudaLaunchAttributeCooperative;
-  attributes[1].val.cooperative = 1;
-  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
-                                  grid.shared_bytes, static_cast<cudaStream_t>(stream),
-                                  attributes.data(), grid.cooperative ? 2U : 1U};
+  if (grid.cooperative) {
+    attributes[1].id = cudaLaunchAttributeCooperative;
+    attributes[1].val.cooperative = 1;
+  } else {
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  }
+  const cudaLaunchConfig_t config{
+      grid.blocks,       dim3(grid.threads),
+      grid.shared_bytes, static_cast<cudaStream_t>(stream),
+      attributes.data(), grid.cooperative || grid.cluster > 1 ? 2U : 1U};
   check(cudaLaunchKernelEx(&config, kKernel, parameters), "launch a kernel");
 }
 

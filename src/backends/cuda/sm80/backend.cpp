@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "backends/cuda/cost_model.hpp"
 #include "backends/cuda/cuda_backend.hpp"
 #include "backends/cuda/sm80/tiles.hpp"
@@ -28,6 +30,8 @@ class Sm80Backend final : public CudaBackend {
   }
 
  private:
+  [[nodiscard]] bool has_clusters() const override { return false; }
+
   [[nodiscard]] std::vector<Tactic> tile_tactics(const Problem& /*problem*/) const override {
     std::vector<Tactic> tactics;
     for (int i = 0; i < kShapes; ++i) {
@@ -40,14 +44,8 @@ class Sm80Backend final : public CudaBackend {
   [[nodiscard]] double estimate_tiles(const Problem& problem, int index,
                                       int64_t tokens) const override {
     const TileShape& shape = kTileShapes[index];
-    // Wider warps spend less on loading tokens, but fewer of them fit in an SM to hide latency.
-    const bool wide = shape.strips == kSlabStrips;
-    return estimate_tiled(problem,
-                          {.slabs = shape.slabs(),
-                           .tokens = shape.tokens,
-                           .least_cycles = shape.slabs() * (wide ? 210.0 : 150.0),
-                           .cycles_per_token = shape.slabs() * (wide ? 5.2 : 6.0),
-                           .launch_seconds = 18e-6},
+    constexpr double kLaunchSeconds = 20e-6;
+    return estimate_tiled(problem, {shape.slabs(), shape.tokens, shape.cycles, kLaunchSeconds},
                           tokens);
   }
 

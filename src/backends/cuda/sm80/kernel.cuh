@@ -226,21 +226,19 @@ __global__ __launch_bounds__(
 
   WarpProduct<kShape> product(call.layout);
   constexpr int kGroups = WarpProduct<kShape>::kGroups;
-  constexpr int kStep = ceil_div(kGroups, 8);  // At most 8 main loops keeps the build short.
-  with_constant<1, kGroups / kStep>(
-      ceil_div(tile.tokens, kStep * kTokenGroup), [&](auto steps) MOE4_INLINE {
-        int vacated = kLastStage;
+
+  with_constant<1, kGroups>(tile.width() / kTokenGroup, [&](auto groups) MOE4_INLINE {
+    int vacated = kLastStage;
 #pragma unroll 1
-        for (int chunk = 0; chunk < matrix.chunks; ++chunk) {
-          const int current = vacated == kLastStage ? 0 : vacated + kStageBytes;
-          wait_for_copies<kShape.stages - 2>();
-          __syncthreads();
-          loader.request(shared_address(stages) + vacated);
-          if (has_rows)
-            product.template add_chunk<decltype(steps)::value * kStep>(stages + current);
-          vacated = current;
-        }
-      });
+    for (int chunk = 0; chunk < matrix.chunks; ++chunk) {
+      const int current = vacated == kLastStage ? 0 : vacated + kStageBytes;
+      wait_for_copies<kShape.stages - 2>();
+      __syncthreads();
+      loader.request(shared_address(stages) + vacated);
+      if (has_rows) product.template add_chunk<decltype(groups)::value>(stages + current);
+      vacated = current;
+    }
+  });
   if (!has_rows) return;
 
   const auto scale_of = [&](int token) {

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "backends/cuda/cost_model.hpp"
 #include "backends/cuda/tiling.hpp"
 
 namespace moe4::cuda::sm80 {
@@ -13,6 +14,7 @@ struct TileShape {
   int tokens;  ///< The most in a tile.
   int stages;
   int blocks;  ///< How many should fit in an SM's registers.
+  ChunkCycles cycles;
 
   [[nodiscard]] constexpr int slabs() const { return warps * strips / kSlabStrips; }
   [[nodiscard]] constexpr int stage_bytes() const {
@@ -23,8 +25,8 @@ struct TileShape {
 
 inline constexpr std::array kTileShapes{
 
-    TileShape{4, 2, 32, 5, 5},
-    TileShape{4, 4, 64, 4, 2},
+    TileShape{4, 2, 32, 5, 5, {300, 120}},
+    TileShape{4, 4, 64, 4, 2, {840, 208}},
 };
 
 struct TileParameters {

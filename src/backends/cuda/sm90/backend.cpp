@@ -22,6 +22,8 @@ class Sm90Backend final : public CudaBackend {
   }
 
  private:
+  [[nodiscard]] bool has_clusters() const override { return true; }
+
   [[nodiscard]] std::vector<Tactic> tile_tactics(const Problem& problem) const override {
     const CodeOrder order = PackedLayout(problem).order;
     std::vector<Tactic> tactics;
@@ -39,21 +41,15 @@ class Sm90Backend final : public CudaBackend {
   [[nodiscard]] double estimate_tiles(const Problem& problem, int index,
                                       int64_t tokens) const override {
     const TileShape& shape = kTileShapes[index];
-    // FP8 has two more launches.
-    return estimate_tiled(problem,
-                          {.slabs = shape.slabs,
-                           .tokens = shape.tokens,
-                           .least_cycles = 590,
-                           .cycles_per_token = shape.slabs * (shape.fp8 ? 1.6 : 2.8),
-                           .launch_seconds = shape.fp8 ? 18e-6 : 9e-6},
+    const double launch_seconds = shape.fp8 ? 16e-6 : 8.5e-6;  // FP8 has two more launches.
+    return estimate_tiled(problem, {shape.slabs, shape.tokens, shape.cycles, launch_seconds},
                           tokens);
   }
 
   void run_tiles(const Problem& problem, int index, const Job& job) const override {
     const TileShape& shape = kTileShapes[index];
     const TiledCall call(problem, job, shape.fp8);
-    // The grid runs some two rounds of up items before a tile's down items come, so they seldom
-    // wait.
+    // Over two rounds of up items pass before a tile's down items come, so they seldom wait.
     const int lag =
         1 + ceil_div(5 * problem.device.multiprocessors * shape.slabs, 2 * call.layout.up.slabs);
     prepare_tiles(problem, job, call, shape.tokens);

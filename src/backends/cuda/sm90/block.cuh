@@ -69,17 +69,13 @@ struct Block {
   };
 
   static constexpr int kStages = (kSharedMemory - sizeof(Rest)) / sizeof(Stage);
-  static_assert(kStages >= 3 && (!kFp8 || kPanels == 1));
+  static_assert(kStages >= 3);
+  static_assert(kStageChunks <= 2, "the consumers expect a short last stage to hold one chunk");
   using StageCursor = RingCursor<Stage, kStages>;
   using QueueCursor = RingCursor<QueueSlot, kQueueDepth>;
 
   Stage stages[kStages];
   Rest rest;
-
-  /// A stage is whole, or else holds one chunk, so that the consumers need only two loop bodies.
-  __device__ __forceinline__ static int next_stage_chunks(int chunks_left) {
-    return chunks_left >= kStageChunks ? kStageChunks : 1;
-  }
 
   __device__ void initialize(const TiledCall& call) {
     if (threadIdx.x < kStages) {

@@ -58,10 +58,11 @@ class Consumer {
 
  private:
   static constexpr int kGroups = Block::kTokens / kTokenGroup;
-  static constexpr int kHalfSteps = Block::kFp8 ? 1 : 2;
+  /// A part is two steps, which are decoded and started together.
+  static constexpr int kChunkParts = Block::kFp8 ? 1 : 2;
   using Sums = float[Block::kTokens / 2];
   using Stage = typename Block::Stage;
-  using Half = Fragments<kHalfSteps>;
+  using Part = Fragments<2>;
 
   /// A lane's part of a tile of weights.
   struct Chunk {
@@ -81,21 +82,21 @@ class Consumer {
     uint32_t first_stage;  ///< The low half of a descriptor.
     uint32_t high_half;
     uint32_t step;
-    uint32_t chunk;
+    uint32_t panel;
 
     __device__ __forceinline__ TokenSteps(const Block& block, int width, bool down) {
       const uint64_t form = describe_tokens(/*swizzled=*/!down, width * kUnitBytes);
       first_stage = uniform(static_cast<uint32_t>(form) + unit_address(block.stages));
       high_half = uniform(form >> 32);
       step = uniform(down ? 2 * width : 2);
-      chunk = uniform(Block::kFp8 || down ? 2 * kHalfSteps * step : Block::kTokens * kPanelUnits);
+      panel = uniform((down ? width : Block::kTokens) * kPanelUnits);
     }
   };
 
-  /// The next chunk to multiply, with its first half already decoded.
+  /// The next chunk to multiply, with its first part already decoded.
   struct Upcoming {
     Chunk chunk;
-    Half first_half;
+    Part first_part;
     uint32_t tokens;  ///< The low half of its stage's descriptor.
   };
 
@@ -104,54 +105,53 @@ class Consumer {
                                            int chunks) {
     Upcoming next;
     enter_stage(steps, next);
-    next.first_half = decode(next.chunk, 0);
+    next.first_part = decode(next.chunk, 0);
     pin(sums);
+    // Nothing is in flight where the loop repeats: if it were, the assembler would keep every
+    // width's operands alive at once.
 #pragma unroll 1
-    while (chunks >= Block::kStageChunks)
-      multiply_stage<Block::kStageChunks>(sums, steps, next, chunks);
-    if constexpr (Block::kStageChunks > 1) {
-#pragma unroll 1
-      while (chunks > 0) multiply_stage<1>(sums, steps, next, chunks);
+    while (chunks >= Block::kStageChunks) {
+      Stage& stage = start_stage<Block::kStageChunks>(sums, steps, next);
+      chunks -= Block::kStageChunks;
+      if (chunks > 0) {
+        enter_stage(steps, next);
+        cute::warpgroup_wait<1>();
+        next.first_part = decode(next.chunk, 0);
+        pin_part(next.first_part);
+      }
+      finish_stage(stage);
     }
+    if (Block::kStageChunks > 1 && chunks > 0) finish_stage(start_stage<1>(sums, steps, next));
     pin(sums);
   }
 
-  /// Half a chunk is decoded while the tensor cores work on the half before it. Nothing is in
-  /// flight at the end: if it were, the assembler would keep every width's operands alive at once.
+  /// Starts all of a stage's steps. A part is decoded while the tensor cores work on the one
+  /// before.
   template <int kChunks, int kSums>
-  __device__ __forceinline__ void multiply_stage(float (&sums)[kSums], const TokenSteps& steps,
-                                                 Upcoming& next, int& chunks_left) {
+  __device__ __forceinline__ Stage& start_stage(float (&sums)[kSums], const TokenSteps& steps,
+                                                Upcoming& next) {
     Stage& stage = cursor_.in(block_.stages);
-    const auto start = [&](Half& half, int chunk, int part) MOE4_INLINE {
-      pin_half(half);
+    cursor_.advance();
+    Part current = next.first_part;
+#pragma unroll
+    for (int part = 0; part < kChunks * kChunkParts; ++part) {
+      if (part > 0 && part % kChunkParts == 0)
+        next.chunk = load_chunk(stage.weights[part / kChunkParts]);
+      if (part > 1) cute::warpgroup_wait<1>();
+      if (part > 0) current = decode(next.chunk, part % kChunkParts);
+      pin_part(current);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 0; i < kHalfSteps; ++i) {
-        const uint32_t low =
-            next.tokens + chunk * steps.chunk + (part * kHalfSteps + i) * steps.step;
-        multiply_async<Block::kFp8>(sums, half.steps[i], uint64_t{steps.high_half} << 32 | low);
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t low = next.tokens + part / 2 * steps.panel + (part % 2 * 2 + i) * steps.step;
+        multiply_async<Block::kFp8>(sums, current.steps[i], uint64_t{steps.high_half} << 32 | low);
       }
       cute::warpgroup_commit_batch();
-    };
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      start(next.first_half, chunk, 0);
-      if (chunk > 0) cute::warpgroup_wait<1>();
-      Half second_half = decode(next.chunk, 1);
-      start(second_half, chunk, 1);
-      if (chunk + 1 == kChunks) break;
-      next.chunk = load_chunk(stage.weights[chunk + 1]);
-      cute::warpgroup_wait<1>();
-      next.first_half = decode(next.chunk, 0);
     }
-    cursor_.advance();
-    chunks_left -= kChunks;
-    if (chunks_left > 0) {
-      enter_stage(steps, next);
-      cute::warpgroup_wait<1>();
-      next.first_half = decode(next.chunk, 0);
-      pin_half(next.first_half);
-    }
+    return stage;
+  }
+
+  __device__ __forceinline__ static void finish_stage(Stage& stage) {
     cute::warpgroup_wait<0>();
     if (cute::elect_one_sync()) stage.free.arrive();
   }
@@ -163,9 +163,9 @@ class Consumer {
     next.tokens = steps.first_stage + cursor_.offset / kUnitBytes;
   }
 
-  __device__ __forceinline__ static void pin_half(Half& half) {
+  __device__ __forceinline__ static void pin_part(Part& part) {
 #pragma unroll
-    for (Fragment& step : half.steps) pin(step.words);
+    for (Fragment& step : part.steps) pin(step.words);
   }
 
   __device__ __forceinline__ Chunk load_chunk(const std::byte* tile) const {
@@ -180,19 +180,20 @@ class Consumer {
     return chunk;
   }
 
-  __device__ __forceinline__ static Half decode(const Chunk& chunk, int part) {
-    const uint32_t x = part == 0 ? chunk.codes.x : chunk.codes.z;
-    const uint32_t y = part == 0 ? chunk.codes.y : chunk.codes.w;
+  __device__ __forceinline__ static Part decode(const Chunk& chunk, int part) {
+    const uint4& codes = chunk.codes;
     if constexpr (Block::kFp8) {
-      return {decode_to_fp8(x, y, chunk.tables[0], chunk.tables[1])};
+      return {decode_to_fp8(codes.x, codes.y, chunk.tables[0], chunk.tables[1]),
+              decode_to_fp8(codes.z, codes.w, chunk.tables[0], chunk.tables[1])};
     } else {
-      return decode_to_bf16<Block::kOrder>(x, y, chunk.scales);
+      return decode_to_bf16<Block::kOrder>(part == 0 ? codes.x : codes.z,
+                                           part == 0 ? codes.y : codes.w, chunk.scales);
     }
   }
 
   /// A warpgroup without a slab still frees each stage.
   __device__ __forceinline__ void pass_stages(int chunks) {
-    for (; chunks > 0; chunks -= Block::next_stage_chunks(chunks), cursor_.advance()) {
+    for (; chunks > 0; chunks -= Block::kStageChunks, cursor_.advance()) {
       Stage& stage = cursor_.in(block_.stages);
       stage.full.wait(cursor_.parity);
       Block::arrive_as_warp(stage.free);
@@ -237,7 +238,6 @@ class Consumer {
   Block& block_;
   const TiledCall& call_;
   int warp_;
-
   int codes_offset_;
   int scales_offset_;
   typename Block::StageCursor cursor_;

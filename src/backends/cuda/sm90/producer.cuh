@@ -98,7 +98,7 @@ __device__ void schedule_and_load_weights(Block& block, const TileParameters& p)
 
 #pragma unroll 1
     for (int left = matrix.chunks; left > 0; cursor.advance()) {
-      const int chunks = Block::next_stage_chunks(left);
+      const int chunks = min(left, Block::kStageChunks);
       auto& stage = cursor.in(block.stages);
       stage.free.wait(cursor.parity ^ 1);
       if (cute::elect_one_sync()) {
@@ -179,11 +179,9 @@ class Gatherer {
     int left = call_.layout.up.chunks;
 #pragma unroll 1
     while (true) {
-      const int distance =
-          kStagesAtOnce * Block::next_stage_chunks(left) * kPanelBytes / Block::kPanelChunks;
 #pragma unroll
       for (int i = 0; i < kStagesAtOnce; ++i) {
-        const int chunks = Block::next_stage_chunks(left);
+        const int chunks = min(left, Block::kStageChunks);
         auto& stage = cursor_.in(block_.stages);
         const uint32_t to = shared_address(stage.tokens) + own_offset;
         stage.free.wait(cursor_.parity ^ 1);
@@ -205,7 +203,7 @@ class Gatherer {
       }
 #pragma unroll
       for (const std::byte*& address : rows) {
-        address += distance;
+        address += kStagesAtOnce * Block::kPanels * kPanelBytes;
         asm volatile("" : "+l"(address));  // Otherwise each copy would add a shared offset instead.
       }
     }
@@ -225,7 +223,7 @@ class Gatherer {
 
 #pragma unroll 1
     for (int left = call_.layout.down.chunks; left > 0; cursor_.advance()) {
-      const int chunks = Block::next_stage_chunks(left);
+      const int chunks = min(left, Block::kStageChunks);
       const int bytes = chunks * width * kPanelBytes / Block::kPanelChunks;
       auto& stage = cursor_.in(block_.stages);
       const auto load = [&](void* to, const void* from, int count) {

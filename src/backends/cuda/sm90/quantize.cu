@@ -19,13 +19,15 @@ struct Quartet {
   }
 };
 
-/// Block (x, y) takes the tokens of group x of tile y.
+/// Block (x, y) takes the tokens of group x of a tile. The last tiles come first: they are still in
+/// L2.
 __global__ __launch_bounds__(kThreads) void quantize_kernel(
     const __grid_constant__ TiledCall call) {
   __shared__ uint32_t peaks[kTokenGroup];
   // The sort ended before the up product started.
-  const TokenTile tile = call.scratch.tiles[blockIdx.y];
-  const int width = blockIdx.y < call.scratch.counters->tile_count ? tile.width() : 0;
+  const int tile_index = gridDim.y - 1 - blockIdx.y;
+  const TokenTile tile = call.scratch.tiles[tile_index];
+  const int width = tile_index < call.scratch.counters->tile_count ? tile.width() : 0;
   if (threadIdx.x < kTokenGroup) peaks[threadIdx.x] = 0;
   __syncthreads();
   wait_for_predecessor();

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "backends/cuda/cost_model.hpp"
 #include "backends/cuda/tiling.hpp"
 
 namespace moe4::cuda::sm90 {
@@ -13,19 +14,20 @@ struct TileShape {
   int slabs;   ///< One for each consumer warpgroup.
   int tokens;  ///< The most in a tile. Narrower tiles use narrower instructions.
   int panels;  ///< In each stage of the pipeline.
+  ChunkCycles cycles;
   CodeOrder order = CodeOrder::scattered;
   bool fp8 = false;
 };
 
 inline constexpr std::array kTileShapes{
-    TileShape{4, 64, 2},
-    TileShape{4, 96, 2},
-    TileShape{3, 176, 1},
-    TileShape{2, 256, 1},
-    TileShape{4, 64, 2, CodeOrder::nibbles},
-    TileShape{4, 96, 1, CodeOrder::nibbles, true},
-    TileShape{3, 176, 1, CodeOrder::nibbles, true},
-    TileShape{2, 256, 1, CodeOrder::nibbles, true},
+    TileShape{4, 64, 2, {630, 110}},
+    TileShape{4, 96, 2, {640, 110}},
+    TileShape{3, 176, 1, {595, 88}},
+    TileShape{2, 256, 1, {565, 54}},
+    TileShape{4, 64, 2, {690, 114}, CodeOrder::nibbles},
+    TileShape{4, 96, 1, {640, 60}, CodeOrder::nibbles, true},
+    TileShape{3, 176, 1, {640, 45}, CodeOrder::nibbles, true},
+    TileShape{2, 256, 1, {570, 26}, CodeOrder::nibbles, true},
 };
 
 enum class Products { both, up, down };

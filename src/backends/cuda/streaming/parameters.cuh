@@ -15,6 +15,8 @@ struct StreamingCall {
   /// row factors. A word holds a strip's rows g and g + 8 as BF16.
   uint32_t* partials;
   int group_size;
+  int block_bits;  ///< Log2 of the blocks that take a slice.
+  int warp_bits;   ///< Log2 of the warps in a block.
   bool weights_on_input;
   Activation activation;
   Matrix out;

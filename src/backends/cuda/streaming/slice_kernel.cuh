@@ -1,5 +1,8 @@
-// The first launch for few tokens: block (c, s) runs slice c of the expert that slot s chose.
+// The first launch for few tokens: team (c, s) of blocks runs slice c of the expert that slot s
+// chose.
 #pragma once
+
+#include <cooperative_groups.h>
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/streaming/parameters.cuh"
@@ -16,7 +19,7 @@ __host__ __device__ constexpr int token_pitch(int columns) { return 2 * columns 
 
 /// The block's shared memory. A ring for each warp follows, and then the group's tokens.
 struct alignas(128) SliceShared {
-  float split_sums[kMaxSliceWarps - kSlabStrips][4][kWarpSize];
+  float split_sums[kMaxSliceWarps - kSlabStrips][4][kWarpSize];  ///< Of all but the first split.
   alignas(16) uint16_t intermediate[kMaxGroupSize][token_pitch(kChunkColumns) / 2];
   uint8_t group_slots[kMaxSliceWarps][kMaxGroupSize];  ///< Each warp finds them for itself.
 };
@@ -94,6 +97,26 @@ __device__ __forceinline__ void load_columns_if(bool wanted, uint32_t address,
       : "memory");
 }
 
+/// Waits for all the blocks that take this slice.
+__device__ __forceinline__ void sync_team(const StreamingCall& call) {
+#if __CUDA_ARCH__ >= 900
+  if (call.block_bits > 0) return cooperative_groups::this_cluster().sync();
+#endif
+  __syncthreads();
+}
+
+/// Writes to the same place in the shared memory of all the blocks that take this slice.
+__device__ __forceinline__ void store_to_team(const StreamingCall& call, uint16_t& place,
+                                              float value) {
+  place = encode_bf16(value);
+#if __CUDA_ARCH__ >= 900
+  if (call.block_bits > 0) {
+    *cooperative_groups::this_cluster().map_shared_rank(&place, ~blockIdx.x & 1) =
+        encode_bf16(value);
+  }
+#endif
+}
+
 /// Applies the activation to a strip's sums, and stores its features for each of the group.
 __device__ __forceinline__ void store_features(const StreamingCall& call, const Group& group,
                                                int strip, const RowFactors& factors,
@@ -108,53 +131,101 @@ __device__ __forceinline__ void store_features(const StreamingCall& call, const 
     const float first = factors.apply(0, sums[i] * weight);
     const float second = factors.apply(1, sums[2 + i] * weight);
     uint16_t* features = shared.intermediate[member];
-    features[call.layout.feature_of_up_row(row + 8)] =
-        encode_bf16(activate(call.activation, first, second));
+    store_to_team(call, features[call.layout.feature_of_up_row(row + 8)],
+                  activate(call.activation, first, second));
     if (!call.layout.gated) {
-      features[call.layout.feature_of_up_row(row)] =
-          encode_bf16(activate<ActivationKind::relu2>(call.activation, 0.0F, first));
+      store_to_team(call, features[call.layout.feature_of_up_row(row)],
+                    activate<ActivationKind::relu2>(call.activation, 0.0F, first));
     }
   }
 }
 
-template <CodeOrder kOrder, bool kPlain, int kWarps>
+/// A warp's share of its slice. The up product has 8 strips, or 4 without a gate, and the warps of
+/// a block that share one split its chunks. The down product's strips are dealt out to the team.
+struct WarpShare {
+  int slice;
+  int block_strips;
+  int strip;     ///< Of the slice's up product.
+  int up_strip;  ///< The same, within the matrix.
+  int first_chunk;
+  int up_chunks;
+  int team_warps;
+  int first_down_strip;
+  int down_strips;
+
+  __device__ __forceinline__ WarpShare(const StreamingCall& call, int warp) {
+    const PackedLayout& layout = call.layout;
+    const int block = blockIdx.x & ((1 << call.block_bits) - 1);
+    const int strip_bits = (layout.gated ? 3 : 2) - call.block_bits;
+    const int split = warp >> strip_bits;
+    const int split_bits = call.warp_bits - strip_bits;
+    slice = blockIdx.x >> call.block_bits;
+    block_strips = 1 << strip_bits;
+    strip = block * block_strips + (warp & (block_strips - 1));
+    up_strip = (slice * block_strips << call.block_bits) + strip;
+    first_chunk = layout.up.chunks * split >> split_bits;
+    up_chunks = (layout.up.chunks * (split + 1) >> split_bits) - first_chunk;
+    team_warps = 1 << (call.block_bits + call.warp_bits);
+    first_down_strip = (block << call.warp_bits) + warp;
+    down_strips = (layout.down.slabs * kSlabStrips - first_down_strip + team_warps - 1) >>
+                  (call.block_bits + call.warp_bits);
+  }
+
+  __device__ __forceinline__ PieceRun up_run(const PackedLayout& layout,
+                                             const std::byte* expert) const {
+    return {expert + layout.tile_offset(layout.up, up_strip / kSlabStrips, first_chunk),
+            up_strip % kSlabStrips, layout.up.slabs * layout.tile_bytes, up_chunks};
+  }
+
+  __device__ __forceinline__ PieceRun down_run(const PackedLayout& layout,
+                                               const std::byte* expert) const {
+    return {expert + layout.tile_offset(layout.down, first_down_strip / kSlabStrips, slice),
+            first_down_strip % kSlabStrips, team_warps / kSlabStrips * layout.tile_bytes,
+            down_strips};
+  }
+};
+
+/// Leaves each strip's whole sums with its first warp, and says whether this is one.
+__device__ __forceinline__ bool join_splits(const StreamingCall& call, const WarpShare& share,
+                                            int warp, float (&sums)[4], SliceShared& shared) {
+  const int lane = lane_index();
+  const int others = (1 << call.warp_bits) - share.block_strips;
+  if (others == 0) return true;
+  const bool first = warp < share.block_strips;
+  if (!first) {
+    for (int i = 0; i < 4; ++i) shared.split_sums[warp - share.block_strips][i][lane] = sums[i];
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int other = warp; first && other < others; other += share.block_strips) {
+    for (int i = 0; i < 4; ++i) sums[i] += shared.split_sums[other][i][lane];
+  }
+  return first;
+}
+
+template <CodeOrder kOrder, bool kPlain>
 __global__ __maxnreg__(80) void slice_kernel(const __grid_constant__ StreamingCall call) {
   extern __shared__ SliceShared slice_shared[];
   SliceShared& shared = slice_shared[0];
   auto* rings = reinterpret_cast<std::byte*>(slice_shared + 1);
-  std::byte* tokens = rings + kWarps * kRingBytes;
+  std::byte* tokens = rings + (kRingBytes << call.warp_bits);
   const PackedLayout& layout = call.layout;
   const int warp = warp_index();
   const int lane = lane_index();
-  const int slice = blockIdx.x;
-
-  // The up product has 8 strips, or 4 without a gate, and the warps that share one split its
-  // chunks.
-  const int strip_bits = layout.gated ? 3 : 2;
-  const int strip = warp & ((1 << strip_bits) - 1);
-  const int split = warp >> strip_bits;
-  const int splits = kWarps >> strip_bits;
-  const int first_chunk = (layout.up.chunks * split << strip_bits) / kWarps;
-  const int up_chunks = (layout.up.chunks * (split + 1) << strip_bits) / kWarps - first_chunk;
-  const int up_strip = (slice << strip_bits) + strip;
-  // In the down product, a warp takes every kWarps'th strip.
-  const int down_strips = ceil_div(layout.down.slabs * kSlabStrips - warp, kWarps);
+  const WarpShare share(call, warp);
 
   call.slots.prefetch_ids();
+  if (call.block_bits > 0) sync_team(call);  // A block must be running before another writes to it.
   wait_for_predecessor();
   release_successor();
   const Group group = find_group(call, blockIdx.y, shared.group_slots[warp]);
   if (group.size == 0) return;
 
   const std::byte* expert = call.packed + group.expert * layout.expert_bytes;
-  const RowFactors factors(expert, layout.up, up_strip, lane);
+  const RowFactors factors(expert, layout.up, share.up_strip, lane);
   stage_tokens<kPlain>(call, group, tokens);
-  StripStream<kOrder> stream(
-      layout, rings + warp * kRingBytes,
-      {expert + layout.tile_offset(layout.up, up_strip / kSlabStrips, first_chunk),
-       warp % kSlabStrips, layout.up.slabs * layout.tile_bytes, up_chunks},
-      {expert + layout.tile_offset(layout.down, warp / kSlabStrips, slice), warp % kSlabStrips,
-       kWarps / kSlabStrips * layout.tile_bytes, down_strips});
+  StripStream<kOrder> stream(layout, rings + warp * kRingBytes, share.up_run(layout, expert),
+                             share.down_run(layout, expert));
   wait_for_copies<kRingDepth>();
   __syncthreads();
 
@@ -162,43 +233,34 @@ __global__ __maxnreg__(80) void slice_kernel(const __grid_constant__ StreamingCa
   const bool has_token = lane / 4 < group.size;
   const uint32_t own_columns = shared_address(tokens) +
                                lane / 4 * token_pitch(layout.padded_hidden()) +
-                               2 * (first_chunk * kChunkColumns + lane % 4 * kLaneColumns);
+                               2 * (share.first_chunk * kChunkColumns + lane % 4 * kLaneColumns);
   LaneColumns columns{};
   float sums[4] = {};
-  stream.consume(up_chunks, [&](int chunk, const auto& piece) MOE4_INLINE {
+  stream.consume(share.up_chunks, [&](int chunk, const auto& piece) MOE4_INLINE {
     load_columns_if(has_token, own_columns + chunk * 2 * kChunkColumns, columns);
     piece.multiply(columns, sums);
   });
 
-  if (splits > 1) {
-    if (split > 0) {
-      for (int i = 0; i < 4; ++i) shared.split_sums[warp - kSlabStrips][i][lane] = sums[i];
-    }
-    __syncthreads();
-  }
-  if (split == 0) {
-#pragma unroll 1
-    for (int other = warp + (1 << strip_bits); other < kWarps; other += 1 << strip_bits) {
-      for (int i = 0; i < 4; ++i) sums[i] += shared.split_sums[other - kSlabStrips][i][lane];
-    }
-    store_features(call, group, strip, factors, sums, shared);
-  }
-  __syncthreads();
+  if (join_splits(call, share, warp, sums, shared))
+    store_features(call, group, share.strip, factors, sums, shared);
+  sync_team(call);
 
   load_columns_if(has_token,
                   shared_address(&shared.intermediate[lane / 4][lane % 4 * kLaneColumns]), columns);
   const int member = lane % 4 * 2;
   const auto partials_of = [&](int which) {
-    return call.partials_of(group.slots[min(which, group.size - 1)], warp, slice) + lane / 4;
+    return call.partials_of(group.slots[min(which, group.size - 1)], share.first_down_strip,
+                            share.slice) +
+           lane / 4;
   };
   uint32_t* partials[] = {partials_of(member), partials_of(member + 1)};
-  stream.consume(down_strips, [&](int /*index*/, const auto& piece) MOE4_INLINE {
+  stream.consume(share.down_strips, [&](int /*index*/, const auto& piece) MOE4_INLINE {
     float results[4] = {};
     piece.multiply(columns, results);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (member + i < group.size) *partials[i] = pack_bf16(results[i], results[2 + i]);
-      partials[i] += kWarps * call.words_per_strip();
+      partials[i] += share.team_warps * call.words_per_strip();
     }
   });
 }

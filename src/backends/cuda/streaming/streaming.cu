@@ -24,25 +24,24 @@ int64_t partial_bytes_per_token(const Problem& problem) {
   return int64_t{problem.spec.top_k} * layout.down.chunks * layout.padded_hidden() * 2;
 }
 
-template <CodeOrder kOrder, bool kPlain>
-void launch_slices(const StreamingCall& call, int warps, const DeviceInfo& device, Stream stream) {
-  const dim3 blocks(call.layout.down.chunks, call.slots.size());
-  const size_t needed = sizeof(SliceShared) + warps * kRingBytes +
+template <CodeOrder kOrder>
+void launch_slices(const StreamingCall& call, SliceTeam team, const DeviceInfo& device,
+                   Stream stream) {
+  const dim3 blocks(call.layout.down.chunks * team.blocks, call.slots.size());
+  const size_t needed = sizeof(SliceShared) + team.warps * kRingBytes +
                         call.group_size * token_pitch(call.layout.padded_hidden());
   // Blocks that start while another kernel ends would crowd onto the first free SMs, unless each
   // takes so much shared memory that an SM has room only for its share.
   const int share = ceil_div(blocks.x * blocks.y, device.multiprocessors);
-  const Grid grid{blocks, warps * kWarpSize, std::max(needed, device.shared_memory / (share + 1))};
-  if (warps == kMaxSliceWarps) {
-    launch<slice_kernel<kOrder, kPlain, kMaxSliceWarps>>(grid, call, device, stream);
+  const Grid grid{.blocks = blocks,
+                  .threads = team.warps * kWarpSize,
+                  .shared_bytes = std::max(needed, device.shared_memory / (share + 1)),
+                  .cluster = static_cast<unsigned>(team.blocks)};
+  if (call.x.plain()) {
+    launch<slice_kernel<kOrder, true>>(grid, call, device, stream);
   } else {
-    launch<slice_kernel<kOrder, kPlain, kMaxSliceWarps / 2>>(grid, call, device, stream);
+    launch<slice_kernel<kOrder, false>>(grid, call, device, stream);
   }
-}
-
-template <CodeOrder kOrder>
-auto slice_launcher(bool plain) {
-  return plain ? launch_slices<kOrder, true> : launch_slices<kOrder, false>;
 }
 
 }  // namespace
@@ -65,20 +64,23 @@ size_t streaming_scratch_bytes(const Problem& problem, int64_t tokens) {
   return arena.bytes();
 }
 
-void run_streaming(const Problem& problem, const Job& job, int warps) {
+void run_streaming(const Problem& problem, const Job& job, SliceTeam team) {
   const StreamingCall call{.packed = job.packed,
                            .layout = PackedLayout(problem),
                            .slots = SlotReader(job.slots),
                            .x = TokenReader(job.x),
                            .partials = Arena(job.scratch).take<uint32_t>(0),
                            .group_size = streaming_group_size(problem, job.slots.tokens),
+                           .block_bits = std::countr_zero<unsigned>(team.blocks),
+                           .warp_bits = std::countr_zero<unsigned>(team.warps),
                            .weights_on_input = problem.spec.weights_on_input,
                            .activation = problem.spec.activation,
                            .out = job.out};
-  const auto launch_first = call.layout.order == CodeOrder::scattered
-                                ? slice_launcher<CodeOrder::scattered>(call.x.plain())
-                                : slice_launcher<CodeOrder::nibbles>(call.x.plain());
-  launch_first(call, warps, problem.device, job.stream);
+  if (call.layout.order == CodeOrder::scattered) {
+    launch_slices<CodeOrder::scattered>(call, team, problem.device, job.stream);
+  } else {
+    launch_slices<CodeOrder::nibbles>(call, team, problem.device, job.stream);
+  }
   launch<sum_kernel>({dim3(problem.spec.hidden / kStripRows, job.slots.tokens), kSumThreads}, call,
                      problem.device, job.stream);
 }
