@@ -83,18 +83,24 @@ class Tokens {
   int count_;
 };
 
-double least_milliseconds(Tokens& tokens, double seconds, const std::function<void()>& call) {
-  using Clock = std::chrono::steady_clock;
+double milliseconds(clockid_t clock) {
+  timespec now{};
+  clock_gettime(clock, &now);
+  return 1e3 * static_cast<double>(now.tv_sec) + 1e-6 * static_cast<double>(now.tv_nsec);
+}
+
+double least_milliseconds(Tokens& tokens, clockid_t clock, double seconds,
+                          const std::function<void()>& call) {
   std::this_thread::sleep_for(std::chrono::milliseconds(20));  // The other's threads stop spinning.
-  const auto end = Clock::now() + std::chrono::duration<double>(seconds);
-  std::chrono::duration<double, std::milli> least(INFINITY);
+  const double end = milliseconds(clock) + 1e3 * seconds;
+  double least = INFINITY;
   do {
     tokens.move_on();
-    const auto start = Clock::now();
+    const double start = milliseconds(clock);
     call();
-    least = std::min<decltype(least)>(least, Clock::now() - start);
-  } while (Clock::now() < end);
-  return least.count();
+    least = std::min(least, milliseconds(clock) - start);
+  } while (milliseconds(clock) < end);
+  return least;
 }
 
 /// Relative L2, in percent, over the values that `expected` has.
@@ -132,12 +138,14 @@ void compare(const std::string& model, const Options& options) {
       const Engine engine(spec, spec.experts, cpu, {.backend = "cpu"});
       const std::string tactic =
           options.tactic.empty() ? engine.tactic_for(count).name : options.tactic;
+      // One thread is timed by its own clock, which other programs do not disturb.
+      const clockid_t clock = threads == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC;
       Tokens tokens(spec, count);
       const auto ours = [&] { engine.run(layer.experts(), tokens.batch(), {.tactic = tactic}); };
       fmt::print("{:16} {:12} {:7} {:6} ", model, tactic, threads, count);
       ours();
       if (options.alone) {
-        fmt::println("{:9.3f}", least_milliseconds(tokens, options.seconds, ours));
+        fmt::println("{:9.3f}", least_milliseconds(tokens, clock, options.seconds, ours));
         continue;
       }
 
@@ -148,8 +156,10 @@ void compare(const std::string& model, const Options& options) {
       constexpr int kTurns = 3;
       std::array<double, 2> times{INFINITY, INFINITY};
       for (int turn = 0; turn < kTurns; ++turn) {
-        times[0] = std::min(times[0], least_milliseconds(tokens, options.seconds / kTurns, ours));
-        times[1] = std::min(times[1], least_milliseconds(tokens, options.seconds / kTurns, theirs));
+        times[0] =
+            std::min(times[0], least_milliseconds(tokens, clock, options.seconds / kTurns, ours));
+        times[1] =
+            std::min(times[1], least_milliseconds(tokens, clock, options.seconds / kTurns, theirs));
       }
       fmt::println("{:9.3f} {:9.3f} {:6.2f} {:9.2f}% {:9.2f}%", times[0], times[1],
                    times[1] / times[0], errors[0], errors[1]);

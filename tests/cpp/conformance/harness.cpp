@@ -45,7 +45,8 @@ std::vector<Target> targets_of(const Backend& backend) {
   std::optional<std::string> refusal;
   for (const Precision precision : {Precision::fp4, Precision::fp8, Precision::bf16}) {
     problem.activations = precision;
-    if ((refusal = backend.refusal(problem))) continue;
+    refusal = backend.refusal(problem);
+    if (refusal) continue;
     targets.insert(
         targets.begin(),
         {fmt::format("{}_{}", name, to_string(precision)), {precision, name}, problem.device});
