@@ -41,7 +41,7 @@ class Sm90Backend final : public CudaBackend {
   [[nodiscard]] double estimate_tiles(const Problem& problem, int index,
                                       int64_t tokens) const override {
     const TileShape& shape = kTileShapes[index];
-    const double launch_seconds = shape.fp8 ? 16e-6 : 8.5e-6;  // FP8 has two more launches.
+    const double launch_seconds = shape.fp8 ? 18e-6 : 11e-6;  // FP8 has two more launches.
     return estimate_tiled(problem, {shape.slabs, shape.tokens, shape.cycles, launch_seconds},
                           tokens);
   }
