@@ -19,8 +19,8 @@ if(NOT CMAKE_CUDA_COMPILER)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
   set(wheels ${PROJECT_BINARY_DIR}/nvcc)
   execute_process(
-    COMMAND ${Python_EXECUTABLE} -m pip install --quiet --upgrade --target ${wheels}
-            "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.2"
+    COMMAND ${Python_EXECUTABLE} -m pip install --quiet --upgrade --no-warn-conflicts
+            --target ${wheels} "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.2"
     COMMAND_ERROR_IS_FATAL ANY)
   # nvcc and CMake expect a toolkit's layout, which wheels cannot hold, having no links.
   set(toolkit ${wheels}/nvidia/cu13)
@@ -33,6 +33,8 @@ set(CMAKE_CUDA_ARCHITECTURES 80)  # For CMake's check of the compiler.
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+# Otherwise a runtime in the system's folders would be preferred to this nvcc's own.
+list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
 find_package(CUDAToolkit 12.8 REQUIRED)
 find_path(MOE4_CUTLASS_INCLUDE_DIR cute/config.hpp REQUIRED)
 

@@ -116,7 +116,7 @@ Matrix reference_result(const Subject& subject, const LayerOptions& options, con
     Buffers own;
     const Matrix packed = own.make(DType::u8, 1, static_cast<int64_t>(engine.expert_bytes()));
     const Matrix out = own.make(DType::f32, kDistinctTokens, spec.hidden);
-    const ExpertWeights expert = shard_expert(spec, options.tp, subject.weights.expert(id));
+    ExpertWeights expert = shard_expert(spec, options.tp, subject.weights.expert(id));
     engine.pack([&](int /*row*/) { return expert; }, std::array{0}, packed);
     engine.run({.weights = packed, .first_expert = id},
                {.x = x, .ids = batch.ids, .weights = batch.weights, .out = out});

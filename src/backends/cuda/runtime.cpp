@@ -62,6 +62,7 @@ DeviceScope::DeviceScope(int device) {
   check(cudaSetDevice(device), "select the device");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has found the driver's functions.
 DeviceScope::~DeviceScope() {
   if (!switched_) return;
   // Selecting a device starts a context there, which takes its memory. A thread that had none,
