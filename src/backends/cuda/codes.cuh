@@ -97,12 +97,23 @@ __device__ __forceinline__ Fragments<2> decode_to_bf16(uint32_t x, uint32_t y, u
 /// FP8 weights are this many times the BF16 ones, which puts a row's largest near E4M3's.
 inline constexpr float kFp8WeightGain = 16;
 
-/// The eight magnitudes times a packed scale, as E4M3 bytes.
-__device__ inline uint2 fp8_table(const ScaleCodec& codec, uint32_t scale_byte) {
-  const float scale = decode_bf16(codec.decode(scale_byte)) * 0x1p-126F * kFp8WeightGain;
+/// A code's magnitude times a packed scale, before it is rounded to E4M3.
+__device__ inline float fp8_weight(const ScaleCodec& codec, uint32_t scale_byte, uint32_t code) {
+  return decode_e2m1(code & 7) *
+         (decode_bf16(codec.decode(scale_byte)) * 0x1p-126F * kFp8WeightGain);
+}
+
+/// What rounding to E4M3 loses. A weight has at most six bits, so this is itself an E4M3.
+__device__ inline float fp8_remainder(float weight) {
+  return weight - decode_e4m3(encode_e4m3(weight));
+}
+
+/// The E4M3 bytes of the eight magnitudes at one scale. Term 0 is the weight, and 1 its remainder.
+__device__ inline uint2 fp8_table(const ScaleCodec& codec, uint32_t scale_byte, int term) {
   uint64_t table = 0;
   for (int code = 0; code < 8; ++code) {
-    table |= uint64_t{encode_e4m3(decode_e2m1(code) * scale)} << (8 * code);
+    const float weight = fp8_weight(codec, scale_byte, code);
+    table |= uint64_t{encode_e4m3(term == 0 ? weight : fp8_remainder(weight))} << (8 * code);
   }
   return bits_as<uint2>(table);
 }
@@ -124,7 +135,7 @@ __device__ __forceinline__ Fragment decode_to_fp8(uint32_t x, uint32_t y, uint2 
     const uint2 table = i % 2 == 0 ? x_table : y_table;
     const uint32_t magnitudes = permute_bytes(table.x, table.y, (word & 0x77777777) >> i / 2 * 16);
     const uint32_t signs = permute_bytes(word, word << 4, i < 2 ? 0x6150 : 0x4372);
-    result.words[i] = magnitudes | (signs & 0x80808080);
+    result.words[i] = magnitudes ^ (signs & 0x80808080);
   }
   return result;
 }

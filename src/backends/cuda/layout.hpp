@@ -25,6 +25,8 @@ inline constexpr int kTileCodeBytes = kSlabStrips * kStripCodeBytes;
 inline constexpr int kMaxStripScaleBytes = kStripRows * kChunkColumns / block_size(Format::nvfp4);
 inline constexpr int kMaxTileBytes = kTileCodeBytes + kSlabStrips * kMaxStripScaleBytes;
 
+inline constexpr int kFlagAlignment = 128;  ///< Keeps the tiles that follow on whole cache lines.
+
 /// Where the bits of a lane's codes go. See codes.cuh.
 enum class CodeOrder {
   scattered,  ///< The cheapest to decode to BF16.
@@ -38,6 +40,9 @@ struct MatrixLayout {
   int64_t tiles = 0;       ///< [chunks, slabs] of tiles, so that one copy fetches a run of slabs.
   int64_t row_scales = 0;  ///< A float for each row, which multiplies its sums.
   int64_t biases = 0;      ///< A float for each row; 0 if the layer has none.
+  /// A byte for each slab: whether one E4M3 for each weight would lose too much, so that FP8
+  /// products must add a second. 0 unless the layer is NVFP4 and allows FP8.
+  int64_t two_terms = 0;
 };
 
 struct PackedLayout {
@@ -71,6 +76,8 @@ struct PackedLayout {
       matrix->tiles = take(int64_t{matrix->slabs} * matrix->chunks * tile_bytes);
       matrix->row_scales = take(floats);
       if (problem.spec.has_bias) matrix->biases = take(floats);
+      if (order == CodeOrder::nibbles && format == Format::nvfp4)
+        matrix->two_terms = take(round_up(matrix->slabs, kFlagAlignment));
     }
   }
 

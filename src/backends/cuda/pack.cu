@@ -66,6 +66,32 @@ __device__ SourceRow source_row(const PackParameters& p, bool down, int row) {
   return {gate ? p.gate : p.up, p.layout.feature_of_up_row(row), p.layout.format};
 }
 
+/// How much of a slab's NVFP4 weights rounding to E4M3 would lose.
+class Fp8Loss {
+ public:
+  __device__ void add(const ScaleCodec& codec, uint32_t scale_byte, uint64_t codes) {
+    for (int i = 0; i < kLaneColumns; ++i, codes >>= 4) {
+      const float weight = fp8_weight(codec, scale_byte, codes);
+      const float lost = fp8_remainder(weight);
+      excess_ += lost * lost - kTolerated * kTolerated * weight * weight;
+    }
+  }
+
+  /// The whole block calls this.
+  __device__ bool too_large() const {
+    __shared__ float strips[kSlabStrips];
+    const float strip = warp_sum(excess_);
+    if (lane_index() == 0) strips[threadIdx.x / kWarpSize] = strip;
+    __syncthreads();
+    return strips[0] + strips[1] + strips[2] + strips[3] > 0;
+  }
+
+ private:
+  /// Evenly spread scales lose 2.2%. Past this, three matrices and FP8 tokens would exceed 6.5%.
+  static constexpr float kTolerated = 0.025F;
+  float excess_ = 0;
+};
+
 /// A block packs a slab, and each of its warps a strip.
 template <CodeOrder kOrder>
 __global__ void pack_kernel(const __grid_constant__ PackParameters p) {
@@ -97,6 +123,7 @@ __global__ void pack_kernel(const __grid_constant__ PackParameters p) {
   }
 
   const ScaleCodec& codec = layout.scale_codec;
+  Fp8Loss loss;
   for (int chunk = 0; chunk < matrix.chunks; ++chunk) {
     const int column = chunk * kChunkColumns + lane % 4 * kLaneColumns;
     const SourceBlock a = rows[0].block(column);
@@ -105,13 +132,22 @@ __global__ void pack_kernel(const __grid_constant__ PackParameters p) {
     const uint2 high = pack_codes<kOrder>(a.codes >> 32, b.codes >> 32);
     std::byte* tile = p.packed + layout.tile_offset(matrix, slab, chunk);
     reinterpret_cast<uint4*>(tile)[threadIdx.x] = {low.x, low.y, high.x, high.y};
+    const uint32_t scales[] = {codec.encode(a.mantissa, top[0] - a.exponent),
+                               codec.encode(b.mantissa, top[1] - b.exponent)};
     if (layout.format == Format::nvfp4 || lane % 2 == 0) {
       *reinterpret_cast<uint16_t*>(tile + layout.scales_offset(warp) +
-                                   layout.lane_scale_offset(lane)) =
-          codec.encode(a.mantissa, top[0] - a.exponent) |
-          codec.encode(b.mantissa, top[1] - b.exponent) << 8;
+                                   layout.lane_scale_offset(lane)) = scales[0] | scales[1] << 8;
+    }
+    if (matrix.two_terms != 0) {
+      loss.add(codec, scales[0], a.codes);
+      loss.add(codec, scales[1], b.codes);
     }
   }
+  if (matrix.two_terms == 0) return;
+  const bool two_terms = loss.too_large();
+  // The last slab also defines the padding, so that equal weights always pack to equal bytes.
+  const int bytes = slab + 1 < matrix.slabs ? 1 : round_up(matrix.slabs, kFlagAlignment) - slab;
+  if (threadIdx.x < bytes) p.packed[matrix.two_terms + slab + threadIdx.x] = std::byte{two_terms};
 }
 
 }  // namespace

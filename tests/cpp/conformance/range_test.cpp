@@ -145,6 +145,20 @@ TEST_P(Conformance, NegativeBlockScales) {
   }
 }
 
+// 1.5 times a scale of 1.75 is as far from an E4M3 as can be. Some slabs have only such scales.
+TEST_P(Conformance, ScalesThatFoldBadlyIntoFp8) {
+  LayerSpec spec = small_spec(Format::nvfp4);
+  spec.hidden = 5 * 64;
+  const auto weights = edited(random_weights(spec), [](int, auto& expert) {
+    for (const Fp4Matrix& matrix : {expert.gate, expert.up, expert.down}) {
+      fill(matrix.scales, [](int64_t row, int64_t block) {
+        return encode_e4m3(row / 64 == 1 ? 128.0F : 112.0F * static_cast<float>(1 + block % 2));
+      });
+    }
+  });
+  Subject(GetParam(), weights).expect_matches(Call::random(spec, 150));
+}
+
 TEST_P(Conformance, RawSumsPastTheRangeOfFp16) {
   const auto weights = edited(random_weights(small_spec(Format::nvfp4)), [](int, auto& expert) {
     for (Fp4Matrix* matrix : {&expert.gate, &expert.up, &expert.down}) {

@@ -15,7 +15,8 @@ struct Item {
   TokenTile tile;
   int tile_index;
   int first_slab;
-  int slabs;  ///< 0 tells the block to stop.
+  int slabs;          ///< 0 tells the block to stop.
+  uint8_t two_terms;  ///< A bit for each slab, as MatrixLayout::two_terms says.
   bool down;
 
   __device__ const MatrixLayout& matrix(const TiledCall& call) const {
@@ -62,7 +63,7 @@ struct Block {
 
   struct Rest {
     alignas(128) std::byte results[kSlabs * kTokens * kSlabRows * 2];
-    uint2 fp8_tables[kFp8 ? 256 : 2];
+    alignas(16) uint2 fp8_tables[2][kFp8 ? 256 : 1];  ///< By term and scale.
     QueueSlot queue[kQueueDepth];
     Barrier results_staged;
     Barrier results_sent;
@@ -77,6 +78,11 @@ struct Block {
   Stage stages[kStages];
   Rest rest;
 
+  /// How many times an item goes through its chunks.
+  __device__ __forceinline__ static int passes(const Item& item) {
+    return kFp8 && item.two_terms != 0 ? 2 : 1;
+  }
+
   __device__ void initialize(const TiledCall& call) {
     if (threadIdx.x < kStages) {
       stages[threadIdx.x].full.init(1 + kGatherWarps * kWarpSize);
@@ -90,8 +96,8 @@ struct Block {
       rest.results_staged.init(kConsumerWarps);
       rest.results_sent.init(1);
     }
-    if (kFp8 && threadIdx.x < 256) {
-      rest.fp8_tables[threadIdx.x] = fp8_table(call.layout.scale_codec, threadIdx.x);
+    for (int i = threadIdx.x; kFp8 && i < 2 * 256; i += kThreads) {
+      rest.fp8_tables[i / 256][i % 256] = fp8_table(call.layout.scale_codec, i % 256, i / 256);
     }
     cutlass::arch::fence_view_async_shared();
     __syncthreads();

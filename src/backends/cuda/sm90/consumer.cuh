@@ -27,7 +27,10 @@ class Consumer {
       const bool down = uniform(item.down);
       const int width = uniform(item.tile.width());
       const MatrixLayout& matrix = down ? call_.layout.down : call_.layout.up;
-      if (slab() < uniform(item.slabs)) {
+      const int terms = slab() >= uniform(item.slabs) ? 0
+                        : Block::kFp8                 ? 1 + (uniform(item.two_terms) >> slab() & 1)
+                                                      : 1;
+      if (terms > 0) {
         const RowFactors factors(item.expert, matrix, item.first_slab * kSlabStrips + warp_,
                                  lane_index());
         const bool scaled = Block::kFp8 || uniform(item.scaled(call_));
@@ -37,7 +40,12 @@ class Consumer {
         with_constant<1, kGroups>(width / kTokenGroup, [&](auto groups) MOE4_INLINE {
           constexpr int kSums = 4 * decltype(groups)::value;
           float sums[kSums] = {};
-          multiply(sums, steps, matrix.chunks);
+
+          term_ = 0;
+#pragma unroll 1
+          do {
+            multiply(sums, steps, matrix.chunks);
+          } while (Block::kFp8 && ++term_ < terms);
           const RowFactors first_factors = scaled ? factors.without_bias() : factors;
 #pragma unroll
           for (int i = 0; i < kSums; ++i) rows[i] = first_factors.apply(i / 2 % 2, sums[i]);
@@ -48,9 +56,9 @@ class Consumer {
                     [&](auto finish) MOE4_INLINE { stage_results(finish, rows, width); });
         cutlass::arch::fence_view_async_shared();
       } else {
-        pass_stages(matrix.chunks);
         block_.rest.results_sent.wait(results_parity);
       }
+      for (int pass = terms; pass < Block::passes(item); ++pass) pass_stages(matrix.chunks);
       results_parity ^= 1;
       Block::arrive_as_warp(block_.rest.results_staged);
     });
@@ -172,8 +180,8 @@ class Consumer {
     Chunk chunk{*reinterpret_cast<const uint4*>(tile + codes_offset_)};
     const uint32_t scale_bytes = *reinterpret_cast<const uint16_t*>(tile + scales_offset_);
     if constexpr (Block::kFp8) {
-      chunk.tables[0] = block_.rest.fp8_tables[scale_bytes & 0xFF];
-      chunk.tables[1] = block_.rest.fp8_tables[scale_bytes >> 8];
+      chunk.tables[0] = block_.rest.fp8_tables[term_][scale_bytes & 0xFF];
+      chunk.tables[1] = block_.rest.fp8_tables[term_][scale_bytes >> 8];
     } else {
       chunk.scales = call_.layout.scale_codec.decode(scale_bytes);
     }
@@ -191,7 +199,7 @@ class Consumer {
     }
   }
 
-  /// A warpgroup without a slab still frees each stage.
+  /// A warpgroup with nothing to do in a pass still frees each stage.
   __device__ __forceinline__ void pass_stages(int chunks) {
     for (; chunks > 0; chunks -= Block::kStageChunks, cursor_.advance()) {
       Stage& stage = cursor_.in(block_.stages);
@@ -238,6 +246,7 @@ class Consumer {
   Block& block_;
   const TiledCall& call_;
   int warp_;
+  int term_ = 0;  ///< Of the FP8 weights.
   int codes_offset_;
   int scales_offset_;
   typename Block::StageCursor cursor_;

@@ -57,6 +57,37 @@ __device__ __forceinline__ void prefetch_row_factors(const Item& item, const Mat
   prefetch_to_l2(item.expert + floats + (item.first_slab * kSlabRows + row) * sizeof(float));
 }
 
+/// Calls near_end() once, soon enough to hide the latency of taking a ticket and late enough not to
+/// hoard work.
+template <class Block, class NearEnd>
+__device__ __forceinline__ void load_weights(Block& block, typename Block::StageCursor& cursor,
+                                             const TiledCall& call, const Item& item,
+                                             NearEnd near_end) {
+  constexpr int kLeadChunks = 4;
+  const MatrixLayout& matrix = item.matrix(call);
+  const uint32_t bytes = item.slabs * call.layout.tile_bytes;
+  const uint32_t stride = matrix.slabs * call.layout.tile_bytes;
+  const uint64_t policy = item.tile.shared ? ordinary_policy() : read_once_policy();
+  const std::byte* weights = item.expert + call.layout.tile_offset(matrix, item.first_slab, 0);
+#pragma unroll 1
+  for (int left = matrix.chunks; left > 0; cursor.advance()) {
+    const int chunks = min(left, Block::kStageChunks);
+    auto& stage = cursor.in(block.stages);
+    stage.free.wait(cursor.parity ^ 1);
+    if (cute::elect_one_sync()) {
+      stage.full.arrive_and_expect_tx(chunks * bytes);
+#pragma unroll
+      for (int i = 0; i < Block::kStageChunks; ++i) {
+        if (i < chunks)
+          load_bulk(stage.weights[i], weights + i * stride, bytes, stage.full, policy);
+      }
+    }
+    weights += chunks * stride;
+    if (left - chunks < kLeadChunks && (left >= kLeadChunks || left == matrix.chunks)) near_end();
+    left -= chunks;
+  }
+}
+
 /// Takes tickets, posts their items and loads their weights. An item waits only for items with
 /// earlier tickets, which running blocks hold, so the grid need not all be resident.
 template <class Block>
@@ -65,7 +96,7 @@ __device__ void schedule_and_load_weights(Block& block, const TileParameters& p)
   const int lane = lane_index();
   int* tickets = &call.scratch.counters->next_ticket[static_cast<int>(p.products)];
   const auto take_ticket = [&] { return lane == 0 ? atomicAdd(tickets, 1) : 0; };
-  constexpr int kTicketLead = 4;  // In chunks.
+
   int ticket = take_ticket();
   const Schedule schedule(p, Block::kSlabs);
   typename Block::StageCursor cursor;
@@ -79,7 +110,13 @@ __device__ void schedule_and_load_weights(Block& block, const TileParameters& p)
               .first_slab = index * Block::kSlabs,
               .down = down};
       item.expert = call.packed + item.tile.expert * call.layout.expert_bytes;
-      item.slabs = min(Block::kSlabs, item.matrix(call).slabs - item.first_slab);
+      const MatrixLayout& matrix = item.matrix(call);
+      item.slabs = min(Block::kSlabs, matrix.slabs - item.first_slab);
+      if (Block::kFp8 && matrix.two_terms != 0) {
+        const std::byte* flags = item.expert + matrix.two_terms + item.first_slab;
+        item.two_terms =
+            __ballot_sync(kWholeWarp, lane < item.slabs && flags[lane] != std::byte{0});
+      }
     }
     auto& slot = queue.in(block.rest.queue);
     slot.done.wait(queue.parity ^ 1);
@@ -89,31 +126,11 @@ __device__ void schedule_and_load_weights(Block& block, const TileParameters& p)
     }
     if (item.slabs == 0) return;
 
-    const MatrixLayout& matrix = item.matrix(call);
-    prefetch_row_factors(item, matrix);
-    const uint32_t bytes = item.slabs * call.layout.tile_bytes;
-    const uint32_t stride = matrix.slabs * call.layout.tile_bytes;
-    const uint64_t policy = item.tile.shared ? ordinary_policy() : read_once_policy();
-    const std::byte* weights = item.expert + call.layout.tile_offset(matrix, item.first_slab, 0);
-
-#pragma unroll 1
-    for (int left = matrix.chunks; left > 0; cursor.advance()) {
-      const int chunks = min(left, Block::kStageChunks);
-      auto& stage = cursor.in(block.stages);
-      stage.free.wait(cursor.parity ^ 1);
-      if (cute::elect_one_sync()) {
-        stage.full.arrive_and_expect_tx(chunks * bytes);
-#pragma unroll
-        for (int i = 0; i < Block::kStageChunks; ++i) {
-          if (i < chunks)
-            load_bulk(stage.weights[i], weights + i * stride, bytes, stage.full, policy);
-        }
-      }
-      weights += chunks * stride;
-      // Soon enough to hide the atomic's latency, and late enough not to hoard work.
-      if (left - chunks < kTicketLead && (left >= kTicketLead || left == matrix.chunks))
-        ticket = take_ticket();
-      left -= chunks;
+    prefetch_row_factors(item, item.matrix(call));
+    for (int passes = Block::passes(item); passes > 0; --passes) {
+      load_weights(block, cursor, call, item, [&] {
+        if (passes == 1) ticket = take_ticket();
+      });
     }
   }
 }
@@ -127,10 +144,15 @@ class Gatherer {
 
   __device__ __forceinline__ void run() {
     block_.for_each_item([&](const Item& item, float* token_scales) MOE4_INLINE {
-      if (item.down) {
-        load_intermediate(item, token_scales);
-      } else {
-        gather_inputs(item, token_scales);
+
+#pragma unroll 1
+      for (int pass = 0; pass < Block::passes(item); ++pass) {
+        float* scales = pass == 0 && item.scaled(call_) ? token_scales : nullptr;
+        if (item.down) {
+          load_intermediate(item, scales);
+        } else {
+          gather_inputs(item, scales);
+        }
       }
     });
   }
@@ -148,7 +170,7 @@ class Gatherer {
     const int unit = thread % kPanelUnits;
     const int tokens = __shfl_sync(kWholeWarp, item.tile.tokens, 0);
     const int* slots = call_.scratch.row_slots + item.tile.first_row;
-    if (item.scaled(call_)) {  // They arrive with the first stage.
+    if (token_scales != nullptr) {  // They arrive with the first stage.
 #pragma unroll 1
       for (int i = thread; i < tokens; i += kThreads) {
         __pipeline_memcpy_async(token_scales + i, call_.scratch.up_scales + slots[i],
@@ -234,7 +256,7 @@ class Gatherer {
       if (cute::elect_one_sync()) {
         if (warp_ == 0) {
           load(stage.tokens, source, bytes);
-        } else if (Block::kFp8 && left == call_.layout.down.chunks) {
+        } else if (token_scales != nullptr && left == call_.layout.down.chunks) {
           load(token_scales, call_.scratch.down_scales + first_row, width * sizeof(float));
         }
         static_cast<void>(ptx::mbarrier_arrive(handle_of(stage.full), kWarpSize));
