@@ -58,7 +58,12 @@ def quark_config():
 
 CONFIGS = {
     "gpt-oss": {"quant_method": "mxfp4"},
-    "deepseek-v4": {"quant_method": "fp8", "expert_dtype": "fp4"},
+    "deepseek-v4": {
+        "quant_method": "fp8",
+        "expert_dtype": "fp4",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    },
     "modelopt": {
         "quant_method": "modelopt",
         "quant_algo": "NVFP4",

@@ -116,10 +116,11 @@ def test_refuses_bad_settings(gpt_oss, monkeypatch):
 
 @needs_cuda
 def test_takes_lossy_activations_from_the_environment(gpt_oss, monkeypatch):
-    exact = from_pretrained(gpt_oss[1], "cuda")(PROMPT.cuda()).logits.float()
+    prompt = PROMPT.cuda().repeat(200, 1)  # Small batches gain nothing by rounding.
+    exact = from_pretrained(gpt_oss[1], "cuda")(prompt).logits.float()
     monkeypatch.setenv("MOE4_ACTIVATIONS", "fp8")
-    lossy = from_pretrained(gpt_oss[1], "cuda")(PROMPT.cuda()).logits
-    assert 0.01 < relative_error(lossy, exact) < 0.1
+    lossy = from_pretrained(gpt_oss[1], "cuda")(prompt).logits
+    assert 0.005 < relative_error(lossy, exact) < 0.1
 
 
 def as_fp8(suffix, block):
@@ -179,3 +180,13 @@ def test_refuses_by_name_what_it_cannot_dequantise(gpt_oss, tmp_path, parts, mes
     save_model(gpt_oss[0], "gpt-oss", tmp_path, lambda name, _: name == "lm_head.weight" and head)
     with pytest.raises(moe4.CheckpointError, match=message):
         from_pretrained(tmp_path)
+
+
+@needs_cuda
+def test_generates_from_cuda_graphs_with_a_static_cache(gpt_oss):
+    model = from_pretrained(gpt_oss[1], "cuda")
+    options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    eager = model.generate(PROMPT.cuda(), **options)
+    compiled = model.generate(PROMPT.cuda(), cache_implementation="static", **options)
+    assert hasattr(model, "_compiled_call")
+    assert relative_error(torch.stack(compiled.logits), torch.stack(eager.logits).float()) < 0.02

@@ -79,8 +79,14 @@ def _folder_of(name: str | os.PathLike[str], revision: str | None) -> Path:
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)):
         return folder
     # Subfolders hold copies in other layouts, as large as the model.
-    patterns = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*"]}
-    return Path(huggingface_hub.snapshot_download(str(name), revision=revision, **patterns))
+    return Path(
+        huggingface_hub.snapshot_download(
+            str(name),
+            revision=revision,
+            allow_patterns=["*.json", "*.safetensors"],
+            ignore_patterns=["*/*"],
+        )
+    )
 
 
 def _model_class(config: Any, folder: Path) -> Any:
