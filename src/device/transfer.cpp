@@ -16,12 +16,25 @@ Extent extent_of(const Matrix& matrix) {
 }
 
 void copy_dense(void* to, const Matrix& from) {
-  const int64_t run = from.column_stride == 1 ? from.columns : 1;
-  const int64_t run_bytes = run * size_of(from.dtype);
-  auto* next = static_cast<std::byte*>(to);
-  for (int64_t row = 0; row < from.rows; ++row) {
-    for (int64_t column = 0; column < from.columns; column += run, next += run_bytes) {
-      std::memcpy(next, from.at(row, column), run_bytes);
+  const int64_t size = size_of(from.dtype);
+  const int64_t row_bytes = from.columns * size;
+  auto* dense = static_cast<std::byte*>(to);
+  if (from.column_stride == 1) {
+    for (int64_t row = 0; row < from.rows; ++row)
+      std::memcpy(dense + row * row_bytes, from.at(row, 0), row_bytes);
+    return;
+  }
+  // A few columns at a time, so that a transposed source's cache lines serve the next rows too.
+  constexpr int64_t kColumnsAtOnce = 16;
+  const int64_t step = from.column_stride * size;
+  for (int64_t first = 0; first < from.columns; first += kColumnsAtOnce) {
+    const int64_t count = std::min(kColumnsAtOnce, from.columns - first);
+    for (int64_t row = 0; row < from.rows; ++row) {
+      const std::byte* source = from.at(row, first);
+      std::byte* target = dense + row * row_bytes + first * size;
+      for (int64_t byte = 0; byte < size; ++byte) {
+        for (int64_t i = 0; i < count; ++i) target[i * size + byte] = source[i * step + byte];
+      }
     }
   }
 }

@@ -109,6 +109,9 @@ void Layer::forward(const Matrix& x, const Matrix& out, RouterInput routing,
     require(router_.input_width() == 0 || router_.input_width() == spec_.hidden,
             "this layer's router reads {} columns and its experts {}: pass router_input",
             router_.input_width(), spec_.hidden);
+    require(spec_.routing.rms_epsilon == 0,
+            "this layer's router normalises its own input, which is not the experts': pass "
+            "router_input");
     routing.input = x;
   }
   const Matrix given_scratch = as_matrix(context.scratch);

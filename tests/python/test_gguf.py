@@ -118,6 +118,16 @@ def test_reads_llama_cpps_settings(path, architecture):
     assert (spec.routing, spec.activation) == (routing, activation)
 
 
+def test_gemma_never_routes_from_the_experts_input(path):
+    settings, extra, _, _ = ARCHITECTURES["gemma4"]
+    write_gguf(path, "gemma4", "MXFP4", settings, extra=extra)
+    layer = moe4.load(path, 1)
+    x = np.ones((2, layer.spec.hidden), np.float32)
+    with pytest.raises(ValueError, match="pass router_input"):
+        layer(x)
+    assert layer(x, router_input=2 * x).shape == x.shape
+
+
 def test_opens_a_split_model_from_any_part_or_its_folder(path, tmp_path):
     tensors = write_gguf(path, "qwen3moe", "MXFP4", split_max_tensors=2)
     parts = sorted(tmp_path.iterdir())
