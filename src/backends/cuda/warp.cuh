@@ -55,16 +55,29 @@ __device__ __forceinline__ T load_shared(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
-/// Starts a copy of 16 bytes into shared memory. It takes no L2 policy, with which ptxas 13.0 can
-/// emit an illegal instruction.
+/// Starts a copy of 16 bytes into shared memory.
 __device__ __forceinline__ void copy_unit_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-/// Also brings the rest of the source's line into L2, for other threads that will soon want it.
-__device__ __forceinline__ void copy_unit_and_line_async(uint32_t to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+/// An L2 policy for weights that are read once, so that they do not push out what is read again.
+__device__ __forceinline__ uint64_t read_once_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+/// copy_unit_async, for bytes that are read once. Where `to` has a term that the whole warp shares,
+/// ptxas 13.0 encodes the policy as an illegal instruction. So callers keep `to` in each lane, and
+/// only the target that has run the code takes the policy.
+__device__ __forceinline__ void stream_unit_async(uint32_t to, const void* from) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(read_once_policy())
                : "memory");
+#else
+  copy_unit_async(to, from);
+#endif
 }
 
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {

@@ -43,13 +43,6 @@ struct RingCursor {
   }
 };
 
-/// An L2 policy for weights that are read once, so that they do not push out what is read again.
-__device__ __forceinline__ uint64_t read_once_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 __device__ __forceinline__ uint64_t ordinary_policy() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));

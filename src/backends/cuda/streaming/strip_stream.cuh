@@ -27,9 +27,11 @@ class StripStream {
   __device__ StripStream(const PackedLayout& layout, std::byte* ring, const PieceRun& first,
                          const PieceRun& second)
       : layout_(layout),
-        codes_in_ring_(opaque(shared_address(ring) + lane_index() * kUnitBytes)),
-        scales_in_ring_(opaque(shared_address(ring) + kSlotPieces * kStripCodeBytes +
-                               layout.lane_scale_offset(lane_index()))),
+        first_slot_(opaque(shared_address(ring) + lane_index() * kUnitBytes)),
+        slot_(first_slot_),
+        codes_to_scales_(opaque(kSlotPieces * kStripCodeBytes +
+                                layout.lane_scale_offset(lane_index()) -
+                                lane_index() * kUnitBytes)),
         second_(second) {
     aim(first);
 #pragma unroll 1
@@ -81,9 +83,9 @@ class StripStream {
   static constexpr int kScaleLanes = kMaxStripScaleBytes / kUnitBytes;
 
   __device__ __forceinline__ Piece read(int which) const {
-    return {load_shared<uint4>(codes_in_ring_ + offset_ + which * kStripCodeBytes),
+    return {load_shared<uint4>(slot_ + which * kStripCodeBytes),
             layout_.scale_codec.decode(
-                load_shared<uint16_t>(scales_in_ring_ + offset_ + which * kMaxStripScaleBytes))};
+                load_shared<uint16_t>(slot_ + codes_to_scales_ + which * kMaxStripScaleBytes))};
   }
 
   __device__ __forceinline__ void aim(const PieceRun& run) {
@@ -102,16 +104,17 @@ class StripStream {
       aim(second_);
       on_second_ = true;
     }
-    const uint32_t to = codes_in_ring_ + offset_;
+
 #pragma unroll
     for (int i = 0; i < kSlotPieces; ++i, codes_ += stride_) {
-      if (i < left_) copy_unit_async(to + i * kStripCodeBytes, codes_);
+      if (i < left_) stream_unit_async(slot_ + i * kStripCodeBytes, codes_);
     }
-    if (scale_piece_ < left_) copy_unit_and_line_async(to + kSlotPieces * kStripCodeBytes, scales_);
+    if (scale_piece_ < left_) stream_unit_async(slot_ + kSlotPieces * kStripCodeBytes, scales_);
     commit_copies();
     scales_ += kSlotPieces * stride_;
     left_ -= kSlotPieces;
-    offset_ = offset_ == kRingBytes - kRingSlotBytes ? 0 : offset_ + kRingSlotBytes;
+    slot_ =
+        slot_ == first_slot_ + kRingBytes - kRingSlotBytes ? first_slot_ : slot_ + kRingSlotBytes;
   }
 
   /// Which of a slot's pieces this lane copies scales for; for many lanes, none.
@@ -123,8 +126,9 @@ class StripStream {
   }
 
   const PackedLayout& layout_;
-  uint32_t codes_in_ring_;
-  uint32_t scales_in_ring_;
+  uint32_t first_slot_;  ///< The shared address of this lane's codes in the first slot.
+  uint32_t slot_;        ///< The same in the current slot.
+  uint32_t codes_to_scales_;
   int scale_piece_ = scale_piece();
   PieceRun second_;
   bool on_second_ = false;
@@ -132,7 +136,6 @@ class StripStream {
   const std::byte* scales_;
   uint32_t stride_;
   int left_;
-  int offset_ = 0;
 };
 
 }  // namespace moe4::cuda
