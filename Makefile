@@ -64,11 +64,12 @@ test-install: .venv/test.installed
 	pytest tests/install
 
 ## The host code's tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+## A fork in mid-call is left out: the child can inherit a held lock of the sanitizer's allocator.
 sanitize: .venv/test.installed
 	$(call configure,sanitize,-DMOE4_TESTS=ON -DMOE4_CUDA=OFF -DCMAKE_BUILD_TYPE=Sanitize \
 	  "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
 	$(call compile,sanitize)
-	GTEST_FILTER='-*Heavy*' ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
+	GTEST_FILTER='-*Heavy*:*ForkInMidCall' ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitize/python \
 	  pytest tests/python -k 'not test_command and not test_readme'
