@@ -84,15 +84,15 @@ struct Block {
   }
 
   __device__ void initialize(const TiledCall& call) {
-    if (threadIdx.x < kStages) {
-      stages[threadIdx.x].full.init(1 + kGatherWarps * kWarpSize);
-      stages[threadIdx.x].free.init(kConsumerWarps);
-    }
-    if (threadIdx.x < kQueueDepth) {
-      rest.queue[threadIdx.x].posted.init(1);
-      rest.queue[threadIdx.x].done.init(kConsumerWarps + kGatherWarps + 1);
-    }
     if (threadIdx.x == 0) {
+      for (Stage& stage : stages) {
+        stage.full.init(1 + kGatherWarps * kWarpSize);
+        stage.free.init(kConsumerWarps);
+      }
+      for (QueueSlot& slot : rest.queue) {
+        slot.posted.init(1);
+        slot.done.init(kConsumerWarps + kGatherWarps + 1);
+      }
       rest.results_staged.init(kConsumerWarps);
       rest.results_sent.init(1);
     }
