@@ -15,21 +15,36 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kSlotsAtOnce = 4;  // For each thread, so that their loads overlap.
 constexpr int kOneSorterSlots = 2048;
 
-struct PrepareParameters {
-  TiledCall call;
+struct SortParameters {
+  SortScratch scratch;
   SlotReader slots;
-  TokenReader x;
   int tile_groups;  ///< The most groups of kTokenGroup tokens in a tile.
   int sorters;
   int sorter_slots;
+};
+
+struct PrepareParameters : SortParameters {
+  TiledCall call;
+  TokenReader x;
 };
 
 /// One block's part of the sort. The order within an expert varies, which changes no result: a
 /// token's sums do not depend on its column.
 class Sorter {
  public:
+  /// With several sorters, count_kernel must have run.
+  __device__ __forceinline__ void sort(const SortParameters& p) {
+    if (p.sorters == 1) {
+      count(p);
+    } else {
+      collect_counts(p);
+    }
+    cut_tiles(p);
+    place(p);
+  }
+
   /// Counts the block's slots for each expert.
-  __device__ void count(const PrepareParameters& p) {
+  __device__ void count(const SortParameters& p) {
     for (int e = threadIdx.x; e < p.slots.local_experts; e += kThreads) total_[e] = cursor_[e] = 0;
     __syncthreads();
     for_each_slot(p, [&](int /*slot*/, int expert) {
@@ -38,19 +53,22 @@ class Sorter {
     __syncthreads();
   }
 
-  __device__ void publish_counts(const PrepareParameters& p) const {
+  __device__ void publish_counts(const SortParameters& p) const {
     for (int e = threadIdx.x; e < p.slots.local_experts; e += kThreads) {
-      p.call.scratch.sorter_counts[blockIdx.x * p.slots.local_experts + e] = total_[e];
+      p.scratch.sorter_counts[blockIdx.x * p.slots.local_experts + e] = total_[e];
     }
   }
 
-  __device__ void collect_counts(const PrepareParameters& p) {
+ private:
+  using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+  __device__ void collect_counts(const SortParameters& p) {
     for (int e = threadIdx.x; e < p.slots.local_experts; e += kThreads) {
       int total = 0;
       int before = 0;
 #pragma unroll 16
       for (int sorter = 0; sorter < p.sorters; ++sorter) {
-        const int count = p.call.scratch.sorter_counts[sorter * p.slots.local_experts + e];
+        const int count = p.scratch.sorter_counts[sorter * p.slots.local_experts + e];
         total += count;
         before += sorter < blockIdx.x ? count : 0;
       }
@@ -61,8 +79,8 @@ class Sorter {
   }
 
   /// Cuts each expert's rows into tiles of nearly equal width, so that none is almost empty.
-  __device__ void cut_tiles(const PrepareParameters& p) {
-    const TiledScratch& scratch = p.call.scratch;
+  __device__ void cut_tiles(const SortParameters& p) {
+    const SortScratch& scratch = p.scratch;
     uint64_t earlier = 0;  // Rows in the high half, tiles in the low.
     for (int e = threadIdx.x; e - threadIdx.x < p.slots.local_experts; e += kThreads) {
       const int total = e < p.slots.local_experts ? total_[e] : 0;
@@ -87,8 +105,8 @@ class Sorter {
     if (blockIdx.x == 0 && threadIdx.x == 0) *scratch.counters = {static_cast<int>(earlier)};
   }
 
-  __device__ void place(const PrepareParameters& p) {
-    const TiledScratch& scratch = p.call.scratch;
+  __device__ void place(const SortParameters& p) {
+    const SortScratch& scratch = p.scratch;
     for_each_slot(p, [&](int slot, int expert) {
       if (expert == Slots::kNone) {
         scratch.positions[slot] = {};
@@ -105,11 +123,8 @@ class Sorter {
     });
   }
 
- private:
-  using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
   template <class Visit>
-  __device__ static void for_each_slot(const PrepareParameters& p, Visit visit) {
+  __device__ static void for_each_slot(const SortParameters& p, Visit visit) {
     const int end = min(p.slots.size(), static_cast<int>(blockIdx.x + 1) * p.sorter_slots);
     for (int first = blockIdx.x * p.sorter_slots + threadIdx.x; first < end;
          first += kSlotsAtOnce * kThreads) {
@@ -189,13 +204,19 @@ __device__ void convert_token(const PrepareParameters& p, int token) {
 }
 
 /// Several sorters need each other's counts first. A single one counts for itself.
-__global__ __launch_bounds__(kThreads) void count_kernel(
-    const __grid_constant__ PrepareParameters p) {
+__global__ __launch_bounds__(kThreads) void count_kernel(const __grid_constant__ SortParameters p) {
   __shared__ Sorter sorter;
   wait_for_predecessor();
   release_successor();
   sorter.count(p);
   sorter.publish_counts(p);
+}
+
+__global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ SortParameters p) {
+  __shared__ Sorter sorter;
+  wait_for_predecessor();
+  release_successor();
+  sorter.sort(p);
 }
 
 template <bool kPlain>
@@ -210,31 +231,38 @@ __global__ __launch_bounds__(kThreads) void prepare_kernel(
     if (token < p.slots.tokens) convert_token<kPlain>(p, token);
     return;
   }
-  if (p.sorters == 1) {
-    sorter.count(p);
-  } else {
-    sorter.collect_counts(p);
-  }
-  sorter.cut_tiles(p);
-  sorter.place(p);
+  sorter.sort(p);
 }
 
-}  // namespace
-
-void prepare_tiles(const Problem& problem, const Job& job, const TiledCall& call, int tile_tokens) {
+/// Shares the slots among the sorters, and has them count if they are several.
+SortParameters begin_sort(const Problem& problem, const Job& job, const SortScratch& scratch,
+                          int tile_tokens) {
   const int slots = job.slots.size();
   const int sorter_slots =
       slots <= kOneSorterSlots
           ? slots
-          : std::max(kSlotsAtOnce * kThreads, ceil_div(slots, TiledScratch::kMaxSorters));
-  const PrepareParameters p{.call = call,
-                            .slots = SlotReader(job.slots),
-                            .x = TokenReader(job.x),
-                            .tile_groups = tile_tokens / kTokenGroup,
-                            .sorters = ceil_div(slots, sorter_slots),
-                            .sorter_slots = sorter_slots};
+          : std::max(kSlotsAtOnce * kThreads, ceil_div(slots, SortScratch::kMaxSorters));
+  const SortParameters p{.scratch = scratch,
+                         .slots = SlotReader(job.slots),
+                         .tile_groups = tile_tokens / kTokenGroup,
+                         .sorters = ceil_div(slots, sorter_slots),
+                         .sorter_slots = sorter_slots};
   if (p.sorters > 1)
     launch<count_kernel>({dim3(p.sorters), kThreads}, p, problem.device, job.stream);
+  return p;
+}
+
+}  // namespace
+
+void sort_slots(const Problem& problem, const Job& job, const SortScratch& scratch,
+                int tile_tokens) {
+  const SortParameters p = begin_sort(problem, job, scratch, tile_tokens);
+  launch<sort_kernel>({dim3(p.sorters), kThreads}, p, problem.device, job.stream);
+}
+
+void prepare_tiles(const Problem& problem, const Job& job, const TiledCall& call, int tile_tokens) {
+  const PrepareParameters p{begin_sort(problem, job, call.scratch, tile_tokens), call,
+                            TokenReader(job.x)};
   const Grid grid{dim3(p.sorters + ceil_div(job.slots.tokens, kWarps)), kThreads};
   if (p.x.plain()) {
     launch<prepare_kernel<true>>(grid, p, problem.device, job.stream);

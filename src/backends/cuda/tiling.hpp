@@ -3,48 +3,15 @@
 #pragma once
 
 #include "backends/cuda/layout.hpp"
+#include "backends/cuda/sorting.hpp"
 #include "backends/cuda/token_of_slot.hpp"
 
 namespace moe4::cuda {
 
-/// Tensor cores take tokens this many at a time.
-inline constexpr int kTokenGroup = 8;
-
-/// A run of one expert's sorted slots.
-struct alignas(16) TokenTile {
-  int expert;
-  int first_row;  ///< Among the sorted rows. A multiple of kTokenGroup.
-  int tokens;
-  int shared;  ///< Whether the expert has other tiles, which read the same weights.
-
-  /// The rows that the tile takes up.
-  [[nodiscard]] MOE4_HOST_DEVICE int width() const { return round_up(tokens, kTokenGroup); }
-};
-
-/// Where a slot was sorted to.
-struct alignas(8) SlotPosition {
-  int first_row;
-  int16_t width;  ///< 0 for a slot with no local expert.
-  int16_t index;
-};
-
-/// Counters for a call. The sort zeroes them, so scratch may hold anything on entry.
-struct TileCounters {
-  int tile_count;
-  int next_ticket[3];
-};
-
 /// The scratch of one call. A tile of width w has w rows' worth of each array that is by rows.
-struct TiledScratch {
-  static constexpr int kMaxSorters = 64;
+struct TiledScratch : SortScratch {
   static constexpr int kMinTileTokens = 32;
 
-  TileCounters* counters;
-  TokenTile* tiles;
-  int* finished_slabs;      ///< For each tile, how many slabs of the up product are written.
-  int* sorter_counts;       ///< [sorters, local experts]
-  SlotPosition* positions;  ///< For each slot.
-  int* row_slots;           ///< For each sorted row.
   float* up_scales;         ///< For each slot, what multiplies its up product, if anything does.
   float* down_scales;       ///< For each sorted row, what multiplies its down product in FP8.
   std::byte* inputs;        ///< [tokens, input_pitch]: x in operand units.
@@ -94,11 +61,6 @@ struct TiledCall {
     return scratch.results + int64_t{first_row} * layout.padded_hidden() * 2;
   }
 };
-
-/// The most tiles that any routing can give.
-inline int most_tiles(int64_t slots, int experts, int tile_tokens) {
-  return static_cast<int>(std::min<int64_t>(slots, slots / tile_tokens + experts));
-}
 
 /// Sorts the slots into tiles of at most `tile_tokens`, and rewrites x as operand units.
 void prepare_tiles(const Problem& problem, const Job& job, const TiledCall& call, int tile_tokens);
