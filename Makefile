@@ -36,6 +36,7 @@ run: .venv/build.installed
 
 configure-test: .venv/test.installed
 	$(call configure,test,-DMOE4_TESTS=ON -DMOE4_CUDA=$(if $(HAS_GPU)$(HAS_NVCC),ON,OFF) \
+	  -DMOE4_BLACKWELL_STAND_IN=ON \
 	  "-DMOE4_CUDA_ARCHITECTURES=$(if $(HAS_GPU),native,80;90)")
 
 build-test: configure-test

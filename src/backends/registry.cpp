@@ -8,7 +8,7 @@ namespace moe4 {
 std::span<const Backend* const> all_backends() {
   static const std::vector<const Backend*> backends{
 #ifdef MOE4_WITH_CUDA
-      &cuda::sm90_backend(), &cuda::sm80_backend(),
+      &cuda::blackwell_backend(), &cuda::sm90_backend(), &cuda::sm80_backend(),
 #endif
       &cpu_backend(), &reference_backend()};
   return backends;

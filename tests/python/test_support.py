@@ -65,6 +65,29 @@ def test_a_backend_is_offered_exactly_where_its_kernels_load(kernels, backend, g
 
 
 @needs_cuda_build
+@pytest.mark.parametrize("gpu", [75, *CAPABILITIES, 130])
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "minimax-m2"])
+def test_fp4_activations_are_offered_exactly_where_a_product_loads(kernels, model, gpu):
+    loadable = {name for image, names in kernels.items() if loads_on(image, gpu) for name in names}
+    present = any(re.search("GroupProblemShape|stand_in_kernel", name) for name in loadable)
+    support = moe4.support(model, f"sm_{gpu}", activations="fp4")
+    assert support.backend == ("blackwell" if present else None)
+    assert present or re.search("this build|FP4 tensor cores", support.refusals["blackwell"])
+    assert moe4.support(model, f"sm_{gpu}").backend != "blackwell"
+
+
+@pytest.mark.parametrize(("family", "instruction"), [("10", "UTCOMMA"), ("12", r"OMMA\.SF")])
+def test_each_format_has_block_scaled_instructions(family, instruction):
+    targets = re.findall(rf"\b{family}\d[af]", BUILD.cuda_targets or "")
+    if not targets:
+        pytest.skip(f"this build has no code for SM {family}.x")
+    functions = cuobjdump("--dump-sass", f"--gpu-architecture=sm_{targets[0]}").split("Function : ")
+    names = [text.split()[0] for text in functions if re.search(instruction, text)]
+    assert {re.search("ue8m0|ue4m3", name)[0] for name in names} == {"ue4m3", "ue8m0"}
+    assert len(names) == sum("GroupProblemShape" in text.split()[0] for text in functions[1:])
+
+
+@needs_cuda_build
 @pytest.mark.parametrize("gpu", CAPABILITIES)
 def test_no_model_is_refused_where_another_runs(gpu):
     wide = [moe4.LayerSpec("nvfp4", *routing, 256, 128) for routing in [(512, 10), (1024, 22)]]

@@ -2,11 +2,8 @@ moe4_add_folders(moe4 . sm80 sm90)
 target_compile_definitions(moe4_internal INTERFACE MOE4_WITH_CUDA)
 target_link_libraries(moe4 PRIVATE CUDA::cudart_static)
 
-# Compiles kernels for some targets, and tells the host code which, as MOE4_<NAME>_TARGETS.
-function(moe4_add_kernels name architectures)
-  string(TOUPPER ${name} upper)
-  list(JOIN architectures "," joined)
-  target_compile_definitions(moe4_internal INTERFACE MOE4_${upper}_TARGETS="${joined}")
+# Compiles kernels for some targets, if there are any.
+function(moe4_compile_kernels name architectures)
   if(NOT architectures)
     return()
   endif()
@@ -16,6 +13,14 @@ function(moe4_add_kernels name architectures)
   target_compile_options(moe4_${name} PRIVATE --expt-relaxed-constexpr --compress-mode=size)
   target_link_libraries(moe4_${name} PRIVATE moe4_internal)
   target_sources(moe4 PRIVATE $<TARGET_OBJECTS:moe4_${name}>)
+endfunction()
+
+# Also tells all code which targets, as MOE4_<NAME>_TARGETS.
+function(moe4_add_kernels name architectures)
+  string(TOUPPER ${name} upper)
+  list(JOIN architectures "," joined)
+  target_compile_definitions(moe4_internal INTERFACE MOE4_${upper}_TARGETS="${joined}")
+  moe4_compile_kernels(${name} "${architectures}" ${ARGN})
 endfunction()
 
 # Writes a source for each of a backend's tile shapes, so that they compile in parallel.
@@ -39,3 +44,5 @@ moe4_add_kernels(sm80 "${MOE4_PORTABLE_ARCHITECTURES}" ${shared_kernels} ${sm80_
 file(GLOB sm90_kernels CONFIGURE_DEPENDS sm90/*.cu)
 moe4_tile_instances(sm90 sm90_instances)
 moe4_add_kernels(sm90 "${MOE4_SM90_ARCHITECTURES}" ${sm90_kernels} ${sm90_instances})
+
+add_subdirectory(blackwell)

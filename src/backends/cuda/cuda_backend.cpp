@@ -20,9 +20,8 @@ SliceTeam team_of(const Tactic& tactic) { return kSliceTeams.at(~tactic.id); }
 
 }  // namespace
 
-std::optional<std::string> CudaBackend::device_refusal(const DeviceInfo& device,
-                                                       std::string_view targets,
-                                                       size_t shared_bytes) {
+std::optional<std::string> device_refusal(const DeviceInfo& device, std::string_view targets,
+                                          size_t shared_bytes) {
   if (device.device.kind != DeviceKind::cuda) return "runs only on NVIDIA GPUs";
   if (auto reason = code_refusal(targets, device)) return reason;
   if (device.shared_memory >= shared_bytes) return std::nullopt;

@@ -26,13 +26,14 @@ class CudaBackend : public Backend {
   [[nodiscard]] virtual double estimate_tiles(const Problem& problem, int shape,
                                               int64_t tokens) const = 0;
   virtual void run_tiles(const Problem& problem, int shape, const Job& job) const = 0;
-
-  /// Why the device is no GPU that these targets and the shared kernels run on, if it is not.
-  static std::optional<std::string> device_refusal(const DeviceInfo& device,
-                                                   std::string_view targets, size_t shared_bytes);
 };
+
+/// Why the device is no GPU that these targets and the shared kernels run on, if it is not.
+std::optional<std::string> device_refusal(const DeviceInfo& device, std::string_view targets,
+                                          size_t shared_bytes);
 
 const Backend& sm80_backend();
 const Backend& sm90_backend();
+const Backend& blackwell_backend();
 
 }  // namespace moe4::cuda
