@@ -5,25 +5,10 @@ from typing import Any, Self
 
 import torch
 
+from moe4 import _operator
 from moe4._hosting import shared_engine
-from moe4.engine import Engine
 from moe4.spec import describe
 from moe4.weights import Weights
-
-# An operator takes only tensors and plain values, so it is given its engine's description.
-_engines: dict[str, Engine] = {}
-
-
-@torch.library.custom_op("moe4::experts", mutates_args=())
-def _experts(
-    packed: torch.Tensor, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, engine: str
-) -> torch.Tensor:
-    return _engines[engine](packed, x, ids, weights)
-
-
-@_experts.register_fake
-def _(packed: Any, x: Any, ids: Any, weights: Any, engine: str) -> Any:
-    return x.new_empty(x.shape)
 
 
 class Experts(torch.nn.Module):
@@ -49,8 +34,7 @@ class Experts(torch.nn.Module):
         packed = torch.empty(shape, dtype=torch.uint8, device=device)
         engine.pack(self.source, packed)
         self.engine, self.packed = engine, packed
-        self.engine_name = repr((engine.spec, device, self.options))
-        _engines[self.engine_name] = engine
+        self.engine_name = _operator.register(engine, self.options)
 
     def _apply(self, convert: Callable[[Any], Any], recurse: bool = True) -> Self:
         device = convert(self.packed.new_empty(0)).device
@@ -65,7 +49,7 @@ class Experts(torch.nn.Module):
             moved = x.to(device, torch.bfloat16 if narrow else x.dtype)
             return self.forward(moved, ids.to(device), weights.to(device)).to(x)
         if torch.compiler.is_compiling():
-            return _experts(self.packed, x, ids, weights, self.engine_name)
+            return _operator.experts(self.engine_name, self.packed, x, ids, weights)
         # The dispatcher would take longer than a decoding step's kernels do.
         return self.engine(self.packed, x, ids, weights)
 

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceNoOP,
 )
 
+from moe4 import _operator
 from moe4._serving import Plan, pack_layer
 from moe4.engine import Engine
 from moe4.errors import UnsupportedError
@@ -27,9 +28,10 @@ class Experts(mk.FusedMoEExpertsModular):
     _supports_activation = _supports_parallel_config = None
     post_gemm2_hook = None
 
-    def __init__(self, engine: Engine, *args: Any) -> None:
+    def __init__(self, engine: Engine, plan: Plan, *args: Any) -> None:
         super().__init__(*args)
         self.engine = engine
+        self.engine_name = _operator.register(engine, plan.options)
 
     @staticmethod
     def activation_format() -> Any:
@@ -47,13 +49,19 @@ class Experts(mk.FusedMoEExpertsModular):
         return (0,), self._scratch_shape(tokens), (tokens, self.engine.spec.hidden)
 
     def _scratch_shape(self, tokens: int) -> tuple[int]:
+        if torch.compiler.is_compiling():
+            return (0,)
         return (self.engine.scratch_bytes(tokens) // self.moe_config.in_dtype.itemsize + 1,)
 
     def apply(self, output: Any, hidden_states: Any, w1: Any, workspace2: Any, **rest: Any) -> None:
         if self.post_gemm2_hook is not None:
             raise UnsupportedError("this model changes each expert's output: set MOE4_ENABLE=0")
-        scratch = workspace2.view(torch.uint8)
-        self.engine(w1, hidden_states, out=output, scratch=scratch, **self._routing(**rest))
+        routing = self._routing(**rest)
+        if torch.compiler.is_compiling():  # On a GPU, vLLM hides the whole layer from it.
+            output.copy_(_operator.experts(self.engine_name, w1, hidden_states, **routing))
+        else:
+            scratch = workspace2.view(torch.uint8)
+            self.engine(w1, hidden_states, out=output, scratch=scratch, **routing)
 
     def _routing(
         self,
@@ -117,9 +125,9 @@ class _Method(FusedMoEMethodBase):
         )
         if exchange.activation_format == BatchedExperts.activation_format():
             limits = exchange.max_num_tokens_per_rank(), exchange.num_dispatchers()
-            experts: Experts = BatchedExperts(engine, self.moe, config, *limits)
+            experts: Experts = BatchedExperts(engine, self.plan, self.moe, config, *limits)
         else:
-            experts = Experts(engine, self.moe, config)
+            experts = Experts(engine, self.plan, self.moe, config)
         self.moe_kernel = mk.FusedMoEKernel(exchange, experts)
 
     def apply(self, layer: Any, x: Any, topk_weights: Any, topk_ids: Any, **shared: Any) -> Any:
