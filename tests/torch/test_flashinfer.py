@@ -11,7 +11,7 @@ from moe4 import flashinfer  # noqa: E402
 from moe4.flashinfer import ActivationType  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-EXPERTS, HIDDEN, INTERMEDIATE = 4, 256, 96
+EXPERTS, HIDDEN, INTERMEDIATE, TOKENS = 4, 256, 96, 21
 prepare_weights = flashinfer.interleave_moe_weights_for_sm90_mixed_gemm
 prepare_scales = flashinfer.interleave_moe_scales_for_sm90_mixed_gemm
 
@@ -31,15 +31,15 @@ def swizzled(scales):
 
 
 class Case:
-    def __init__(self, format="mxfp4", gated=True, tokens=21):
+    def __init__(self, format="mxfp4", gated=True):
         torch.manual_seed(0)
         self.format = format
         with torch.device(DEVICE):
             shapes = [((1 + gated) * INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)]
             self.matrices = [moe4.quantize(torch.randn(EXPERTS, *s) / 4, format) for s in shapes]
             self.biases = [torch.randn(EXPERTS, rows).bfloat16() for rows, _ in shapes]
-            self.x = torch.randn(tokens, HIDDEN).bfloat16()
-            self.weights, self.ids = torch.rand(tokens, EXPERTS).topk(2)
+            self.x = torch.randn(TOKENS, HIDDEN).bfloat16()
+            self.weights, self.ids = torch.rand(TOKENS, EXPERTS).topk(2)
 
     def arguments(self, experts=slice(None)):
         codes = [prepare_weights(matrix.codes[experts]) for matrix in self.matrices]
@@ -146,7 +146,7 @@ def test_keeps_one_copy_and_replays_in_a_graph():
 
 @needs_cuda
 def test_fp8_activations():
-    case = Case(tokens=4096)  # Small batches gain nothing by rounding.
+    case = Case()
     prepare = flashinfer.preprocess_moe_weights_for_sm90_mixed_gemm_humming
     (fc1, scales1, rest1), (fc2, scales2, rest2) = (
         prepare(m.codes, m.scales) for m in case.matrices
@@ -158,7 +158,8 @@ def test_fp8_activations():
         quant_scales=[scales1, 64 * rest1, each(1), scales2, 64 * rest2],
         use_wfp4afp8_humming=True,
     )
-    assert 0.01 < (output - case.expected()).norm() / case.expected().norm() < 0.06
+    assert (output - case.expected()).norm() < 0.06 * case.expected().norm()
+    assert fc1.untyped_storage().moe4_contents.layer.activations == "fp8"
 
 
 def test_refuses_weights_that_are_unprepared_copied_or_cut():

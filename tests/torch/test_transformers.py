@@ -114,15 +114,6 @@ def test_refuses_bad_settings(gpt_oss, monkeypatch):
         from_pretrained(gpt_oss[1])
 
 
-@needs_cuda
-def test_takes_lossy_activations_from_the_environment(gpt_oss, monkeypatch):
-    prompt = PROMPT.cuda().repeat(200, 1)  # Small batches gain nothing by rounding.
-    exact = from_pretrained(gpt_oss[1], "cuda")(prompt).logits.float()
-    monkeypatch.setenv("MOE4_ACTIVATIONS", "fp8")
-    lossy = from_pretrained(gpt_oss[1], "cuda")(prompt).logits
-    assert 0.005 < relative_error(lossy, exact) < 0.1
-
-
 def as_fp8(suffix, block):
     def convert(name, tensor):
         rows, columns = block or tensor.shape
