@@ -56,6 +56,12 @@ TEST_F(CostModel, Fp8IsUsedOnlyWhereItIsFaster) {
   EXPECT_EQ(choice(model_spec("gpt-oss-20b"), 16384, fp8), "fp8-128x256");
 }
 
+TEST_F(CostModel, BatchInvarianceTakesTheNarrowestTileForOneToken) {
+  for (const char* model : {"gpt-oss-20b", "qwen3-30b-a3b"}) {
+    EXPECT_EQ(choice(model_spec(model), 1, {.batch_invariant = true}), "tile-256x64");
+  }
+}
+
 TEST_F(CostModel, Sm80HasItsOwnCosts) {
   const EngineOptions sm80{.backend = "sm80"};
   EXPECT_EQ(choice(model_spec("minimax-m2"), 64, sm80), "tile-128x32");

@@ -117,7 +117,7 @@ struct Block {
 
   __device__ __forceinline__ static void arrive_as_warp(Barrier& barrier) {
     __syncwarp();
-    if (lane_index() == 0) barrier.arrive();
+    if (cute::elect_one_sync()) barrier.arrive();
   }
 };
 

@@ -161,7 +161,7 @@ class Consumer {
 
   __device__ __forceinline__ static void finish_stage(Stage& stage) {
     cute::warpgroup_wait<0>();
-    if (cute::elect_one_sync()) stage.free.arrive();
+    Block::arrive_as_warp(stage.free);
   }
 
   __device__ __forceinline__ void enter_stage(const TokenSteps& steps, Upcoming& next) const {

@@ -23,11 +23,11 @@ inline constexpr std::array kTileShapes{
     TileShape{4, 64, 2, {630, 110}},
     TileShape{4, 96, 2, {640, 110}},
     TileShape{3, 176, 1, {645, 85}},
-    TileShape{2, 256, 1, {565, 54}},
+    TileShape{2, 256, 1, {645, 52}},
     TileShape{4, 64, 2, {690, 114}, CodeOrder::nibbles},
     TileShape{4, 96, 1, {640, 60}, CodeOrder::nibbles, true},
     TileShape{3, 176, 1, {640, 45}, CodeOrder::nibbles, true},
-    TileShape{2, 256, 1, {570, 26}, CodeOrder::nibbles, true},
+    TileShape{2, 256, 1, {645, 23}, CodeOrder::nibbles, true},
 };
 
 enum class Products { both, up, down };
