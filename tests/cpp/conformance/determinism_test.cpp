@@ -61,7 +61,8 @@ TEST_P(Conformance, OtherTokensChangeNothing) {
 }
 
 TEST_P(Conformance, ANanIsNotHidden) {
-  for (const Activation& activation : {kGptOssActivation, Activation{ActivationKind::relu2}}) {
+  for (const Activation& activation : {kGptOssActivation, Activation{ActivationKind::relu2},
+                                       Activation{ActivationKind::swiglu_bf16}}) {
     LayerSpec spec = small_spec(Format::mxfp4);
     spec.activation = activation;
     Call call = Call::random(spec, 8);
