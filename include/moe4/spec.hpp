@@ -26,9 +26,6 @@ enum class ActivationKind {
   geglu,   ///< gelu_tanh(g) * u.
   situ,    ///< alpha * tanh(g / alpha) * sigmoid(g) * beta * tanh(u / beta).
   relu2,   ///< max(u, 0)^2. The experts have no gate matrix.
-  /// swiglu with g and u first rounded to BF16. It is less exact, but nearer to kernels that store
-  /// them so.
-  swiglu_bf16,
 };
 
 struct Activation {

@@ -15,14 +15,12 @@ class Activation:
     """What an expert does with its gate g and its up u.
 
     swiglu: g * sigmoid(alpha * g) * (u + beta), with g at most `limit` and u within +-`limit`.
-    swiglu_bf16: that, with g and u first rounded to BF16. It is less exact, but nearer to kernels
-        that store them so.
     geglu: gelu_tanh(g) * u.
     situ: alpha * tanh(g / alpha) * sigmoid(g) * beta * tanh(u / beta).
     relu2: max(u, 0) ** 2, with no gate matrix.
     """
 
-    kind: Literal["swiglu", "swiglu_bf16", "geglu", "situ", "relu2"] = "swiglu"
+    kind: Literal["swiglu", "geglu", "situ", "relu2"] = "swiglu"
     alpha: float = 1.0
     beta: float = 0.0
     limit: float = math.inf

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <type_traits>
 
-#include "format/numbers.hpp"
 #include "moe4/spec.hpp"
 #include "portable.hpp"
 
@@ -44,11 +43,6 @@ MOE4_HOST_DEVICE Real at_least(Real value, Real limit) {
 #endif
 }
 
-MOE4_HOST_DEVICE float round_to_bf16(float value) { return decode_bf16(encode_bf16(value)); }
-
-/// The float64 reference stays exact, so that this rounding counts towards a backend's error.
-MOE4_HOST_DEVICE double round_to_bf16(double value) { return value; }
-
 /// `gate` is ignored where the kind has none.
 template <ActivationKind kKind, class Real>
 MOE4_HOST_DEVICE Real activate(const Activation& activation, Real gate, Real up) {
@@ -58,8 +52,6 @@ MOE4_HOST_DEVICE Real activate(const Activation& activation, Real gate, Real up)
     const Real limit = activation.limit;
     gate = at_most(gate, limit);
     return gate * sigmoid(alpha * gate) * (at_least(at_most(up, limit), -limit) + beta);
-  } else if constexpr (kKind == ActivationKind::swiglu_bf16) {
-    return activate<ActivationKind::swiglu>(activation, round_to_bf16(gate), round_to_bf16(up));
   } else if constexpr (kKind == ActivationKind::geglu) {
     // (1 + tanh(z)) / 2 = sigmoid(2z), with z = sqrt(2 / pi) * (g + 0.044715 g^3).
     const Real twice_z = gate * (Real(1.5957691216057308) + Real(0.0713548162726) * gate * gate);
@@ -81,7 +73,6 @@ template <class Body>
 MOE4_HOST_DEVICE auto with_activation_kind(ActivationKind kind, Body&& body) {
   using enum ActivationKind;
   if (kind == swiglu) return body(std::integral_constant<ActivationKind, swiglu>{});
-  if (kind == swiglu_bf16) return body(std::integral_constant<ActivationKind, swiglu_bf16>{});
   if (kind == geglu) return body(std::integral_constant<ActivationKind, geglu>{});
   if (kind == situ) return body(std::integral_constant<ActivationKind, situ>{});
   return body(std::integral_constant<ActivationKind, relu2>{});

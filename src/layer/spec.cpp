@@ -20,8 +20,8 @@ struct Names {
 
 constexpr Names<2> names_of(Format /*tag*/) { return {"format", {"mxfp4", "nvfp4"}}; }
 constexpr Names<3> names_of(Precision /*tag*/) { return {"activations", {"bf16", "fp8", "fp4"}}; }
-constexpr Names<5> names_of(ActivationKind /*tag*/) {
-  return {"activation", {"swiglu", "geglu", "situ", "relu2", "swiglu_bf16"}};
+constexpr Names<4> names_of(ActivationKind /*tag*/) {
+  return {"activation", {"swiglu", "geglu", "situ", "relu2"}};
 }
 constexpr Names<3> names_of(Scoring /*tag*/) {
   return {"scoring", {"softmax", "sigmoid", "sqrt_softplus"}};
@@ -59,7 +59,7 @@ void validate(const Activation& activation) {
             "situ has alpha {}, beta {} and limit {}, but takes a positive alpha and beta and no "
             "limit",
             alpha, beta, limit);
-  } else if (kind == ActivationKind::geglu || kind == ActivationKind::relu2) {
+  } else if (kind != ActivationKind::swiglu) {
     require(activation == Activation{kind}, "{} takes no alpha, beta or limit, but has {}, {}, {}",
             to_string(kind), alpha, beta, limit);
   }

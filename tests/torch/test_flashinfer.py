@@ -91,16 +91,6 @@ def test_matches_whole_and_by_expert_rank(format):
     assert_within_bounds(sum(rank.float() for rank in ranks), case.expected())
 
 
-def test_rounds_gate_and_up_only_for_bf16_tokens():
-    case = Case()
-    arguments = case.arguments()
-    rounded = case.expected(lambda up, gate: swiglu(up.bfloat16().float(), gate.bfloat16().float()))
-    for dtype in torch.bfloat16, torch.float16:
-        output = run(arguments, input=case.x.to(dtype), output_dtype=dtype)
-        nearer = (output - rounded).norm() < (output - case.expected()).norm()
-        assert nearer == (dtype == torch.bfloat16)
-
-
 def test_only_the_first_tensor_rank_adds_the_second_bias():
     case = Case()
     output = run(case.arguments(), tp_size=2, tp_rank=1)
@@ -135,11 +125,10 @@ def test_tunes_only_inside_autotune():
     arguments = Case().arguments() | {"tune_max_num_tokens": 16}
     run(arguments)
     layer = arguments["fc1_expert_weights"].untyped_storage().moe4_contents.layer
-    engine = layer.engine(2, 1, torch.bfloat16)
-    assert not engine.tuned_tactics
+    assert not layer.engine(2, 1).tuned_tactics
     with flashinfer.autotune(True):
         run(arguments)
-    assert max(engine.tuned_tactics) == 16
+    assert max(layer.engine(2, 1).tuned_tactics) == 16
 
 
 @needs_cuda

@@ -164,7 +164,7 @@ def cutlass_fused_moe(
         "situ_linear_beta": situ_linear_beta,
     }
     layer = packed_layer(parts, tensors, activation_type, use_wfp4afp8_humming)
-    engine = layer.engine(token_selected_experts.shape[-1], ep_size, input.dtype)
+    engine = layer.engine(token_selected_experts.shape[-1], ep_size)
     if _tuning.get():
         engine.tune(layer.packed, tune_max_num_tokens)
     return [

@@ -99,8 +99,8 @@ class PackedLayer:
             _activation(activation_type, tensors),
             has_bias=fused.bias is not None or down.bias is not None,
         )
-        self.engines: dict[tuple[int, int, torch.dtype], Engine] = {}
-        engine = self.engine(top_k=1, ranks=1, dtype=torch.bfloat16)
+        self.engines: dict[tuple[int, int], Engine] = {}
+        engine = self.engine(top_k=1, ranks=1)
         self.packed = down.codes.new_empty(experts, engine.expert_bytes)
         engine.pack(stacked_weights(self.spec, fused, down, "second"), self.packed)
         self.constants = [Constant(name, tensor) for name, tensor in tensors.items()]
@@ -108,19 +108,14 @@ class PackedLayer:
         for part in parts.values():
             part.data, part.layer = None, self
 
-    def engine(self, top_k: int, ranks: int, dtype: torch.dtype) -> Engine:
-        key = top_k, ranks, dtype
-        if key not in self.engines:
-            local, activation = self.spec.experts, self.spec.activation
-            # FlashInfer rounds gate and up to the tokens' type, and its callers' checks allow for
-            # no other rounding.
-            if activation.kind == "swiglu" and dtype == torch.bfloat16:
-                activation = replace(activation, kind="swiglu_bf16")
-            spec = replace(self.spec, experts=local * ranks, top_k=top_k, activation=activation)
-            self.engines[key] = shared_engine(
+    def engine(self, top_k: int, ranks: int) -> Engine:
+        if (top_k, ranks) not in self.engines:
+            local = self.spec.experts
+            spec = replace(self.spec, experts=local * ranks, top_k=top_k)
+            self.engines[top_k, ranks] = shared_engine(
                 spec, self.device, local_experts=local, activations=self.activations
             )
-        return self.engines[key]
+        return self.engines[top_k, ranks]
 
 
 def packed_layer(

@@ -5,37 +5,28 @@ namespace moe4::cuda {
 namespace {
 
 struct TileResults {
-  /// In bytes, among all the results.
-  struct Row {
-    uint32_t first_unit;
-    uint32_t slab_stride;
-  };
+  using Position = SlotPosition;
 
-  const std::byte* results;
-  const SlotPosition* positions;
-  int row_bytes;
+  TiledCall call;
 
-  __device__ Row row_of(int slot) const {
-    const auto [first_row, width, index] = positions[slot];
-    return {static_cast<uint32_t>(first_row * row_bytes + result_unit_offset(index, 0)),
-            static_cast<uint32_t>(width * kSlabRows * 2)};
+  __device__ Position position_of(int slot) const { return call.scratch.positions[slot]; }
+  __device__ static bool exists(Position position) { return position.width != 0; }
+
+  __device__ const void* address(Position position, int unit) const {
+    const auto [first_row, width, index] = position;
+    return call.results_of(first_row) + unit / 8 * width * 8 * kUnitBytes +
+           result_unit_offset(index, unit % 8);
   }
 
-  __device__ static bool exists(Row row) { return row.slab_stride != 0; }
-
-  __device__ const void* address(Row row, uint32_t unit) const {
-    return results + ((row.first_unit ^ unit % 8 * kUnitBytes) + unit / 8 * row.slab_stride);
+  __device__ static float finish(Position /*position*/, int /*column*/, float value) {
+    return value;
   }
-
-  __device__ static float finish(Row /*row*/, int /*column*/, float value) { return value; }
 };
 
 }  // namespace
 
 void combine_tiles(const Problem& problem, const Job& job, const TiledCall& call) {
-  combine(
-      problem, job,
-      TileResults{call.scratch.results, call.scratch.positions, call.layout.padded_hidden() * 2});
+  combine(problem, job, TileResults{call});
 }
 
 }  // namespace moe4::cuda

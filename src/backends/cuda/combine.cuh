@@ -1,12 +1,10 @@
 // The last step for many tokens: each token's results, weighted and summed in the order of its
 // choices. A backend's `Results` says where they are:
-//   row_of(slot)               from what was written at least two kernels earlier
-//   exists(row)                whether the slot has a local expert
-//   address(row, unit)         of kUnitColumns BF16 values
-//   finish(row, column, value) the result that such a value stands for
+//   position_of(slot)               written at least two kernels earlier
+//   exists(position)                whether the slot has a local expert
+//   address(position, unit)         of kUnitColumns BF16 values
+//   finish(position, column, value) the result that such a value stands for
 #pragma once
-
-#include <algorithm>
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/slot_reader.cuh"
@@ -14,64 +12,18 @@
 
 namespace moe4::cuda {
 
-inline constexpr int kCombineWarps = 4;
+inline constexpr int kCombineThreads = 256;
 inline constexpr int kUnitColumns = kUnitBytes / 2;
-inline constexpr int kTermsAtOnce = 8;  // So that their loads overlap.
+inline constexpr int kChoicesAtOnce = 4;  // So that their loads overlap.
 
 template <class Results>
 struct CombineParameters {
   Results results;
   SlotReader slots;
   Matrix out;
-  int warp_units;  ///< How much of a token one warp takes.
   bool whole_units;
   bool weights_on_input;
 };
-
-template <class Results>
-struct alignas(16) Term {
-  typename Results::Row row;
-  float weight;
-};
-
-/// Lists the token's choices that have a local expert, in order, and returns how many they are.
-template <class Results>
-__device__ int list_terms(const CombineParameters<Results>& p, int token, Term<Results>* terms) {
-  const int lane = lane_index();
-  const int choice = min(lane, p.slots.top_k - 1);
-  const Term<Results> term{p.results.row_of(token * p.slots.top_k + choice),
-                           p.weights_on_input ? 1 : p.slots.weight(token, choice)};
-  const bool counts = lane == choice && Results::exists(term.row);
-  const uint32_t counting = __ballot_sync(kWholeWarp, counts);
-  if (counts) terms[__popc(counting & ((1U << lane) - 1))] = term;
-  __syncwarp();
-  return __popc(counting);
-}
-
-/// Adds one unit of each of the first `count` terms, or of kTermsAtOnce if that is fewer.
-template <class Results>
-__device__ __forceinline__ void add_terms(const Results& results, const Term<Results>* terms,
-                                          int count, int unit, float (&sums)[kUnitColumns]) {
-  uint4 loaded[kTermsAtOnce];
-#pragma unroll
-  for (int i = 0; i < kTermsAtOnce; ++i) {
-    if (i < count)
-      loaded[i] = __ldcs(static_cast<const uint4*>(results.address(terms[i].row, unit)));
-  }
-#pragma unroll
-  for (int i = 0; i < kTermsAtOnce; ++i) {
-    if (i == count) break;
-    const auto& [row, weight] = terms[i];
-    const uint32_t pairs[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
-#pragma unroll
-    for (int j = 0; j < kUnitColumns; ++j) {
-      const float2 pair = unpack_bf16(pairs[j / 2]);
-      const float value =
-          results.finish(row, unit * kUnitColumns + j, j % 2 == 0 ? pair.x : pair.y);
-      sums[j] = fmaf(weight, value, sums[j]);
-    }
-  }
-}
 
 template <class Results>
 __device__ void store_unit(const CombineParameters<Results>& p, int token, int column,
@@ -89,45 +41,65 @@ __device__ void store_unit(const CombineParameters<Results>& p, int token, int c
                             column) = {pair(0), pair(2), pair(4), pair(6)};
 }
 
-/// A warp sums a run of one token's columns. It finds the token's results once for all of them:
-/// that takes more instructions than the sums do.
+/// A thread sums 8 columns of one token.
 template <class Results>
-__global__ __launch_bounds__(kCombineWarps* kWarpSize) void combine_kernel(
+__global__ __launch_bounds__(kCombineThreads) void combine_kernel(
     const __grid_constant__ CombineParameters<Results> p) {
-  __shared__ Term<Results> lists[kCombineWarps][kMaxTopK];
-  const int warp = warp_index();
-  const int token = blockIdx.x * kCombineWarps + warp;
-  if (token >= p.slots.tokens) return;
-  const int count = list_terms(p, token, lists[warp]);
-  wait_for_predecessor();
-  release_successor();
-  if (count == 0 && p.slots.masked()) return;
+  const SlotReader& slots = p.slots;
+  const uint32_t units = p.out.columns / kUnitColumns;
+  const uint32_t thread = blockIdx.x * kCombineThreads + threadIdx.x;
+  const int token = min(thread / units, slots.tokens - 1);
+  const int unit = thread % units;
 
-  const int first_unit = blockIdx.y * p.warp_units;
-  const int end = min(first_unit + p.warp_units, static_cast<int>(p.out.columns / kUnitColumns));
-#pragma unroll 1
-  for (int unit = first_unit + lane_index(); unit < end; unit += kWarpSize) {
-    float sums[kUnitColumns] = {};
-#pragma unroll 1
-    for (int first = 0; first < count; first += kTermsAtOnce) {
-      add_terms(p.results, lists[warp] + first, count - first, unit, sums);
+  float sums[kUnitColumns] = {};
+  bool any = false;
+  for (int first = 0; first < slots.top_k; first += kChoicesAtOnce) {
+    typename Results::Position positions[kChoicesAtOnce];
+    float weights[kChoicesAtOnce];
+#pragma unroll
+    for (int i = 0; i < kChoicesAtOnce; ++i) {
+      positions[i] = p.results.position_of(token * slots.top_k + min(first + i, slots.top_k - 1));
     }
+    slots.load_weights(token, first, weights);
+    wait_for_predecessor();
+    release_successor();
+    uint4 results[kChoicesAtOnce];
+#pragma unroll
+    for (int i = 0; i < kChoicesAtOnce; ++i) {
+      const bool present = first + i < slots.top_k && Results::exists(positions[i]);
+      const void* address = p.results.address(positions[i], unit);
+      results[i] = present ? __ldcs(static_cast<const uint4*>(address)) : uint4{};
+      weights[i] = !present ? 0 : p.weights_on_input ? 1 : weights[i];
+      any |= present;
+    }
+#pragma unroll
+    for (int i = 0; i < kChoicesAtOnce; ++i) {
+      const uint32_t pairs[] = {results[i].x, results[i].y, results[i].z, results[i].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float2 values = unpack_bf16(pairs[j]);
+        if (first + i < slots.top_k && Results::exists(positions[i])) {
+          const int column = unit * kUnitColumns + 2 * j;
+          values = {p.results.finish(positions[i], column, values.x),
+                    p.results.finish(positions[i], column + 1, values.y)};
+        }
+        sums[2 * j] = fmaf(weights[i], values.x, sums[2 * j]);
+        sums[2 * j + 1] = fmaf(weights[i], values.y, sums[2 * j + 1]);
+      }
+    }
+  }
+  if (thread / units < slots.tokens && (any || !slots.masked())) {
     store_unit(p, token, unit * kUnitColumns, sums);
   }
 }
 
 template <class Results>
 void combine(const Problem& problem, const Job& job, const Results& results) {
-  constexpr int kMostTurns = 4;
-  const int turns = ceil_div(problem.spec.hidden, kWarpSize * kUnitColumns);
-  // A warp takes several turns only where there are enough to fill the GPU twice over.
-  const int warp_turns = static_cast<int>(std::clamp<int64_t>(
-      job.out.rows * turns / (64 * problem.device.multiprocessors), 1, kMostTurns));
+  const int64_t threads = job.out.rows * job.out.columns / kUnitColumns;
   launch<combine_kernel<Results>>(
-      {dim3(ceil_div(job.slots.tokens, kCombineWarps), ceil_div(turns, warp_turns)),
-       kCombineWarps * kWarpSize},
-      CombineParameters<Results>{results, SlotReader(job.slots), job.out, warp_turns * kWarpSize,
-                                 has_whole_units(job.out), problem.spec.weights_on_input},
+      {dim3(ceil_div(threads, kCombineThreads)), kCombineThreads},
+      CombineParameters<Results>{results, SlotReader(job.slots), job.out, has_whole_units(job.out),
+                                 problem.spec.weights_on_input},
       problem.device, job.stream);
 }
 

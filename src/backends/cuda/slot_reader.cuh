@@ -46,6 +46,19 @@ class SlotReader : public Slots {
     }
   }
 
+  /// A token's weights from choice `first` on. Those past the last choice repeat it.
+  template <int kCount>
+  __device__ __forceinline__ void load_weights(int token, int first, float (&found)[kCount]) const {
+    const auto choice = [&](int i) { return min(first + i, top_k - 1); };
+    if (!masked() && weights.dtype == DType::f32) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) found[i] = read_element<float>(weights, token, choice(i));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) found[i] = weight(token, choice(i));
+    }
+  }
+
  private:
   template <class Id, class Slot, int kCount>
   __device__ __forceinline__ void load_ids(Slot slot, int (&found)[kCount]) const {

@@ -1,7 +1,6 @@
 // Small steps that the kernels share.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
@@ -101,19 +100,9 @@ __device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
   return {bits_as<float>(pair << 16), bits_as<float>(pair & 0xFFFF0000)};
 }
 
-/// Two steps of 8 tokens, from shared memory. Lane 8u + r passes where token r's unit u is.
-struct TokenUnits {
-  uint32_t words[4];
-
-  __device__ __forceinline__ explicit TokenUnits(const std::byte* own_unit) {
-    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(own_unit), words[0],
-                                  words[1], words[2], words[3]);
-  }
-};
-
 /// sums += 16 rows x 16 columns times 8 tokens. Lane 4g + t gets rows g, g, g + 8, g + 8 of tokens
 /// 2t, 2t + 1, 2t, 2t + 1.
-__device__ __forceinline__ void multiply_step(float* sums, const Fragment& rows,
+__device__ __forceinline__ void multiply_step(float (&sums)[4], const Fragment& rows,
                                               uint32_t tokens_low, uint32_t tokens_high) {
   cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(sums[0], sums[1], sums[2], sums[3], rows.words[0],
                                             rows.words[1], rows.words[2], rows.words[3], tokens_low,

@@ -60,25 +60,8 @@ TEST_P(Conformance, OtherTokensChangeNothing) {
   }
 }
 
-// A sum's last bit changes its BF16 once in many thousand times, so this takes many sums.
-TEST_P(Conformance, HeavyATokenKeepsItsBitsInATileOfAnyWidth) {
-  const Subject subject(GetParam(), random_weights(small_spec(Format::nvfp4, 1, 1, 1024, 512)));
-  const Call call = Call::random(subject.spec(), 192);
-  for (const std::string& tactic : subject.tactics(call)) {
-    const Table together = subject.run(call, tactic);
-    int different = 0;
-    for (int64_t first = 0, count = 8; first < call.x.rows; first += count, count = 24 - count) {
-      const Call few{call.x.slice(first, count), call.ids.slice(first, count),
-                     call.weights.slice(first, count)};
-      different += !subject.run(few, tactic).same_bits(together.slice(first, count));
-    }
-    EXPECT_EQ(different, 0) << subject.label(call, tactic) << "batches with other bits";
-  }
-}
-
 TEST_P(Conformance, ANanIsNotHidden) {
-  for (const Activation& activation : {kGptOssActivation, Activation{ActivationKind::relu2},
-                                       Activation{ActivationKind::swiglu_bf16}}) {
+  for (const Activation& activation : {kGptOssActivation, Activation{ActivationKind::relu2}}) {
     LayerSpec spec = small_spec(Format::mxfp4);
     spec.activation = activation;
     Call call = Call::random(spec, 8);

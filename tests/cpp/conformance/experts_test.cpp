@@ -26,7 +26,7 @@ TEST_P(Conformance, Activations) {
   for (const Format format : kFormats) {
     for (const Activation& activation :
          {kGptOssActivation, Activation{.limit = 1.5F}, Activation{geglu},
-          Activation{situ, 4, 2.5F}, Activation{relu2}, Activation{swiglu_bf16, 1.702F, 1, 7}}) {
+          Activation{situ, 4, 2.5F}, Activation{relu2}}) {
       LayerSpec spec = small_spec(format);
       spec.activation = activation;
       spec.has_bias = format == Format::mxfp4;

@@ -87,10 +87,6 @@ inline Real at_least(const Real& value, const Real& limit) {
   return hn::IfThenElse(hn::Lt(*value, *limit), *limit, *value);
 }
 
-inline Real round_to_bf16(const Real& value) {
-  return hn::PromoteTo(kFloats, hn::DemoteTo(hn::Rebind<hwy::bfloat16_t, FloatTag>(), *value));
-}
-
 inline Real sigmoid(const Real& x) {
   const Real power = at_least(at_most(-x, 100), -100);  // Within the range of Highway's Exp.
   return 1 / (1 + Real(hn::Exp(kFloats, *power)));

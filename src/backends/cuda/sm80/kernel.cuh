@@ -2,6 +2,8 @@
 // for each tile of tokens and run of slabs.
 #pragma once
 
+#include <cute/arch/copy_sm75.hpp>
+
 #include "backends/cuda/epilogue.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/sm80/tiles.hpp"
@@ -122,12 +124,15 @@ class WarpProduct {
       const std::byte* tokens = stage + (tokens_offset_ ^ half * 4 * kUnitBytes);
 #pragma unroll
       for (int group = 0; group < kUsedGroups; ++group) {
-        const TokenUnits units(tokens + group * kTokenGroup * kPanelBytes);
+        uint32_t units[4];
+        cute::SM75_U32x4_LDSM_N::copy(
+            *reinterpret_cast<const cute::uint128_t*>(tokens + group * kTokenGroup * kPanelBytes),
+            units[0], units[1], units[2], units[3]);
 #pragma unroll
         for (int i = 0; i < 2 * kStrips; ++i) {
           const int step = i / kStrips;
-          multiply_step(sums_[group][i % kStrips], rows[i % kStrips].steps[step],
-                        units.words[2 * step], units.words[2 * step + 1]);
+          multiply_step(sums_[group][i % kStrips], rows[i % kStrips].steps[step], units[2 * step],
+                        units[2 * step + 1]);
         }
       }
     }

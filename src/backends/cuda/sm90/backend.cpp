@@ -57,14 +57,7 @@ class Sm90Backend final : public CudaBackend {
       // A build without Hopper's target has no such kernels, and has refused the problem.
       if constexpr (!kTargets.empty()) {
         const auto launch = [&](Products products) {
-          launch_tiles<constant>({.call = call,
-                                  .products = products,
-                                  .lag = lag,
-                                  .split_items = problem.device.multiprocessors / 2,
-                                  .part_slabs = shape.slabs == 4 ? 2 : 1,
-                                  .prefetch_chunks = products == Products::down ? 0 : 14,
-                                  .slots = job.slots},
-                                 problem.device, job.stream);
+          launch_tiles<constant>({call, products, lag}, problem.device, job.stream);
         };
         if (!shape.fp8) return launch(Products::both);
         launch(Products::up);

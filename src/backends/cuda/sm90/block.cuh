@@ -9,9 +9,6 @@ namespace moe4::cuda::sm90 {
 inline constexpr int kQueueDepth = 3;
 inline constexpr int kGatherWarps = 2;
 
-/// A bit for each expert.
-using ExpertSet = uint32_t[kMaxExperts / kWarpSize];
-
 /// A run of slabs of one product, for one tile of tokens. Each consumer warpgroup takes a slab.
 struct Item {
   const std::byte* expert;
@@ -40,7 +37,6 @@ struct Block {
   static constexpr int kPanels = kShape.panels;
   static constexpr bool kFp8 = kShape.fp8;
   static constexpr CodeOrder kOrder = kShape.order;
-  static constexpr bool kForFewTokens = kSlabs == 4;
   static constexpr int kPanelChunks = kFp8 ? 2 : 1;
   static constexpr int kStageChunks = kPanels * kPanelChunks;
   static constexpr int kConsumerWarps = kSlabs * kSlabStrips;
@@ -69,7 +65,6 @@ struct Block {
     alignas(128) std::byte results[kSlabs * kTokens * kSlabRows * 2];
     alignas(16) uint2 fp8_tables[2][kFp8 ? 256 : 1];  ///< By term and scale.
     QueueSlot queue[kQueueDepth];
-    ExpertSet chosen_experts;
     Barrier results_staged;
     Barrier results_sent;
   };
@@ -122,7 +117,7 @@ struct Block {
 
   __device__ __forceinline__ static void arrive_as_warp(Barrier& barrier) {
     __syncwarp();
-    if (cute::elect_one_sync()) barrier.arrive();
+    if (lane_index() == 0) barrier.arrive();
   }
 };
 

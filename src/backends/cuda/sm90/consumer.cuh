@@ -41,26 +41,19 @@ class Consumer {
           constexpr int kSums = 4 * decltype(groups)::value;
           float sums[kSums] = {};
 
-          if constexpr (groups <= kNarrowGroups) {
-            multiply_narrow(sums, down, matrix.chunks);
-          } else {
-            term_ = 0;
+          term_ = 0;
 #pragma unroll 1
-            do {
-              multiply(sums, steps, matrix.chunks);
-            } while (Block::kFp8 && ++term_ < terms);
-          }
+          do {
+            multiply(sums, steps, matrix.chunks);
+          } while (Block::kFp8 && ++term_ < terms);
           const RowFactors first_factors = scaled ? factors.without_bias() : factors;
 #pragma unroll
           for (int i = 0; i < kSums; ++i) rows[i] = first_factors.apply(i / 2 % 2, sums[i]);
         });
-        const int turns = kStaggered && uniform(item.two_terms) == 0 ? uniform(item.slabs) : 0;
-        if (turns > 0 && slab() > 0) Turn::sync(2 * kWarpgroupThreads, slab());
         if (scaled) scale_tokens(rows, width, token_scales, factors);
         block_.rest.results_sent.wait(results_parity);
         with_finish(call_, down,
                     [&](auto finish) MOE4_INLINE { stage_results(finish, rows, width); });
-        if (turns > 0 && slab() + 1 < turns) Turn::arrive(2 * kWarpgroupThreads, slab() + 1);
         cutlass::arch::fence_view_async_shared();
       } else {
         block_.rest.results_sent.wait(results_parity);
@@ -73,14 +66,11 @@ class Consumer {
 
  private:
   static constexpr int kGroups = Block::kTokens / kTokenGroup;
-  static constexpr int kNarrowGroups = Block::kShape.narrow_groups;
-  static constexpr bool kStaggered = Block::kShape.staggered;
   /// A part is two steps, which are decoded and started together.
   static constexpr int kChunkParts = Block::kFp8 ? 1 : 2;
   using Sums = float[Block::kTokens / 2];
   using Stage = typename Block::Stage;
   using Part = Fragments<2>;
-  using Turn = cutlass::arch::NamedBarrier;
 
   /// A lane's part of a tile of weights.
   struct Chunk {
@@ -171,7 +161,7 @@ class Consumer {
 
   __device__ __forceinline__ static void finish_stage(Stage& stage) {
     cute::warpgroup_wait<0>();
-    Block::arrive_as_warp(stage.free);
+    if (cute::elect_one_sync()) stage.free.arrive();
   }
 
   __device__ __forceinline__ void enter_stage(const TokenSteps& steps, Upcoming& next) const {
@@ -207,50 +197,6 @@ class Consumer {
       return decode_to_bf16<Block::kOrder>(part == 0 ? codes.x : codes.z,
                                            part == 0 ? codes.y : codes.w, chunk.scales);
     }
-  }
-
-  template <int kSums>
-  __device__ __forceinline__ void multiply_narrow(float (&sums)[kSums], bool down, int chunks) {
-    constexpr int kTileGroups = kSums / 4;
-    const auto offset_of = [&](int half) {
-      const int row = lane_index() % 8;
-      const int unit = lane_index() / 8 + 4 * half;
-      return opaque(down ? (unit * kTileGroups * kTokenGroup + row) * kUnitBytes
-                         : row * kPanelBytes + (unit ^ row) * kUnitBytes);
-    };
-    const uint32_t halves[] = {offset_of(0), offset_of(1)};
-    const int group_stride = uniform(kTokenGroup * (down ? kUnitBytes : kPanelBytes));
-    const int panel_stride =
-        uniform((down ? kTileGroups * kTokenGroup : Block::kTokens) * kPanelBytes);
-
-    const auto add_chunk = [&](const Stage& stage, int index) MOE4_INLINE {
-      const Chunk chunk = load_chunk(stage.weights[index]);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Part part = decode(chunk, half);
-#pragma unroll
-        for (int group = 0; group < kTileGroups; ++group) {
-          const TokenUnits units(stage.tokens + halves[half] + index * panel_stride +
-                                 group * group_stride);
-          for (int i = 0; i < 2; ++i) {
-            multiply_step(sums + 4 * group, part.steps[i], units.words[2 * i],
-                          units.words[2 * i + 1]);
-          }
-        }
-      }
-    };
-    const auto add_stage = [&](int count) MOE4_INLINE {
-      Stage& stage = cursor_.in(block_.stages);
-      stage.full.wait(cursor_.parity);
-#pragma unroll
-      for (int index = 0; index < count; ++index) add_chunk(stage, index);
-      Block::arrive_as_warp(stage.free);
-      cursor_.advance();
-    };
-#pragma unroll 1
-    for (; chunks >= Block::kStageChunks; chunks -= Block::kStageChunks)
-      add_stage(Block::kStageChunks);
-    if (chunks > 0) add_stage(1);
   }
 
   /// A warpgroup with nothing to do in a pass still frees each stage.

@@ -59,10 +59,6 @@ __device__ __forceinline__ void load_bulk(void* to, const void* from, uint32_t b
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_bulk(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 /// Where a step's 32 bytes of each token are in shared memory. `unit_stride` is from a unit to the
 /// next; the swizzled form has its own rule.
 __device__ __forceinline__ cute::GmmaDescriptor describe_tokens(bool swizzled, int unit_stride) {

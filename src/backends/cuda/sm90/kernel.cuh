@@ -3,7 +3,6 @@
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/sm90/consumer.cuh"
-#include "backends/cuda/sm90/head_start.cuh"
 #include "backends/cuda/sm90/producer.cuh"
 
 namespace moe4::cuda::sm90 {
@@ -14,7 +13,6 @@ __global__ __launch_bounds__(Block::kThreads,
   static_assert(sizeof(Block) <= kSharedMemory);
   extern __shared__ __align__(1024) std::byte shared_memory[];
   Block& block = *reinterpret_cast<Block*>(shared_memory);
-  if constexpr (Block::kForFewTokens) prefetch_first_item(block, p);
   block.initialize(p.call);
   wait_for_predecessor();
   release_successor();

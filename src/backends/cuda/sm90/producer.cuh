@@ -4,12 +4,50 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "backends/cuda/sm90/block.cuh"
-#include "backends/cuda/sm90/schedule.cuh"
 #include "backends/cuda/with_constant.hpp"
 
 namespace moe4::cuda::sm90 {
 
 using DeviceCounter = ::cuda::atomic_ref<int, ::cuda::thread_scope_device>;
+
+/// The order of all items. A tile's down items come `lag` tiles after its up items: late enough
+/// that they seldom wait, and soon enough that the intermediate is still in L2.
+class Schedule {
+ public:
+  __device__ Schedule(const TileParameters& p, int slabs_per_item)
+      : tiles_(p.call.scratch.counters->tile_count),
+        lag_(min(p.lag, tiles_)),
+        ups_(p.products == Products::down ? 0 : ceil_div(p.call.layout.up.slabs, slabs_per_item)),
+        downs_(p.products == Products::up ? 0
+                                          : ceil_div(p.call.layout.down.slabs, slabs_per_item)) {}
+
+  struct Entry {
+    int tile;
+    int index;  ///< Among the tile's items of this product.
+    bool down;
+  };
+
+  __device__ bool has(int ticket) const { return ticket < tiles_ * (ups_ + downs_); }
+
+  __device__ Entry operator[](int ticket) const {
+    if (ticket < lag_ * ups_) return {ticket / ups_, ticket % ups_, false};
+    ticket -= lag_ * ups_;
+    const int both = ups_ + downs_;
+    if (ticket < (tiles_ - lag_) * both) {
+      const int index = ticket % both;
+      return index < ups_ ? Entry{lag_ + ticket / both, index, false}
+                          : Entry{ticket / both, index - ups_, true};
+    }
+    ticket -= (tiles_ - lag_) * both;
+    return {tiles_ - lag_ + ticket / downs_, ticket % downs_, true};
+  }
+
+ private:
+  int tiles_;
+  int lag_;
+  int ups_;
+  int downs_;
+};
 
 /// A short item would be over before its consumers could load these from memory.
 __device__ __forceinline__ void prefetch_row_factors(const Item& item, const MatrixLayout& matrix) {
@@ -60,20 +98,20 @@ __device__ void schedule_and_load_weights(Block& block, const TileParameters& p)
   const auto take_ticket = [&] { return lane == 0 ? atomicAdd(tickets, 1) : 0; };
 
   int ticket = take_ticket();
-  const Schedule<Block::kSlabs> schedule(p);
+  const Schedule schedule(p, Block::kSlabs);
   typename Block::StageCursor cursor;
-  for (typename Block::QueueCursor queue;;) {
-    const auto [tile, first_slab, down, slabs] = schedule[__shfl_sync(kWholeWarp, ticket, 0)];
-    Item item{.tile_index = tile, .first_slab = first_slab, .down = down};
-    if (slabs > 0) {
-      const MatrixLayout& matrix = item.matrix(call);
-      if (first_slab >= matrix.slabs) {
-        ticket = take_ticket();
-        continue;
-      }
-      item.tile = call.scratch.tiles[tile];
+  for (typename Block::QueueCursor queue;; queue.advance()) {
+    ticket = __shfl_sync(kWholeWarp, ticket, 0);
+    Item item{};
+    if (schedule.has(ticket)) {
+      const auto [tile, index, down] = schedule[ticket];
+      item = {.tile = call.scratch.tiles[tile],
+              .tile_index = tile,
+              .first_slab = index * Block::kSlabs,
+              .down = down};
       item.expert = call.packed + item.tile.expert * call.layout.expert_bytes;
-      item.slabs = min(slabs, matrix.slabs - first_slab);
+      const MatrixLayout& matrix = item.matrix(call);
+      item.slabs = min(Block::kSlabs, matrix.slabs - item.first_slab);
       if (Block::kFp8 && matrix.two_terms != 0) {
         const std::byte* flags = item.expert + matrix.two_terms + item.first_slab;
         item.two_terms =
@@ -87,7 +125,6 @@ __device__ void schedule_and_load_weights(Block& block, const TileParameters& p)
       slot.posted.arrive();
     }
     if (item.slabs == 0) return;
-    queue.advance();
 
     prefetch_row_factors(item, item.matrix(call));
     for (int passes = Block::passes(item); passes > 0; --passes) {
