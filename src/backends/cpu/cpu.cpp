@@ -97,11 +97,16 @@ void run_wave(const Kernels& kernels, const Wave& wave, std::span<const Team> te
     const std::vector<Task> tasks = plan_tasks(teams, matrix.panels, threads);
     parallel_for(static_cast<int>(tasks.size()), threads, [&](int i) { kernel(wave, tasks[i]); });
   };
-  for_each_row(wave.size, wave.spec.hidden, threads, [&](int index) {
-    const Team& team = *std::prev(std::ranges::upper_bound(teams, index, {}, &Team::first));
-    kernels.gather(wave, team, index - team.first);
-  });
+  const auto for_each_member = [&](auto kernel, int values_each) {
+    for_each_row(wave.size, values_each, threads, [&](int index) {
+      const Team& team = *std::prev(std::ranges::upper_bound(teams, index, {}, &Team::first));
+      kernel(wave, team, index - team.first);
+    });
+  };
+  for_each_member(kernels.gather, wave.spec.hidden);
   multiply(kernels.gate_up, wave.layout.gate_up);
+  if (kernels.encode_hidden != nullptr)
+    for_each_member(kernels.encode_hidden, wave.spec.intermediate);
   multiply(kernels.down, wave.layout.down);
   for_each_row(wave.size, wave.spec.hidden, threads, [&](int i) { kernels.combine(wave, i); });
 }

@@ -8,6 +8,9 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstring>
 #include <utility>
 
 #include "layer/activation.hpp"
@@ -54,12 +57,23 @@ constexpr Kernels kernels_of(std::string_view name) {
 #include "backends/cpu/simd/amx.hpp"
 constexpr Kernels kAmxKernels = kernels_of<AmxMultiplier>("amx");
 constexpr Kernels kKernels = kernels_of<VectorMultiplier<Bf16Arithmetic>>("avx512_bf16");
+#elif HWY_TARGET == HWY_AVX2
+// clang-format off
+#include "backends/cpu/simd/fixed_point.hpp"
+#include "backends/cpu/simd/multiply_integers.hpp"
+// clang-format on
+constexpr Kernels kIntegerKernels = [] {
+  Kernels kernels = kernels_of<IntegerMultiplier>("avx2");
+  kernels.gather = gather_fixed_point;
+  kernels.encode_hidden = encode_hidden;
+  return kernels;
+}();
+constexpr Kernels kKernels = kernels_of<VectorMultiplier<Fp32Arithmetic>>("avx2_fp32");
 #else
 constexpr Kernels kKernels =
-    kernels_of<VectorMultiplier<Fp32Arithmetic>>(HWY_TARGET == HWY_AVX3   ? "avx512"
-                                                 : HWY_TARGET == HWY_AVX2 ? "avx2"
-                                                 : HWY_TARGET_IS_NEON     ? "neon"
-                                                                          : "baseline");
+    kernels_of<VectorMultiplier<Fp32Arithmetic>>(HWY_TARGET == HWY_AVX3 ? "avx512"
+                                                 : HWY_TARGET_IS_NEON   ? "neon"
+                                                                        : "baseline");
 #endif
 
 }  // namespace
@@ -87,7 +101,7 @@ std::vector<Kernels> detect_kernels() {
   }
   if (avx512) found.push_back(N_AVX3::kKernels);
 #if HWY_TARGETS & HWY_AVX2  // Not in a build whose baseline is higher.
-  if (avx2) found.push_back(N_AVX2::kKernels);
+  if (avx2) found.insert(found.end(), {N_AVX2::kIntegerKernels, N_AVX2::kKernels});
 #endif
 #endif
   if (found.empty()) found.push_back(HWY_STATIC_DISPATCH(kKernels));

@@ -79,6 +79,9 @@ struct Wave {
   int size = 0;
 
   [[nodiscard]] const Slot& slot(int index) const { return work.slots[first + index]; }
+  [[nodiscard]] const std::byte* expert_of(const Team& team) const {
+    return job.packed + team.expert * layout.bytes();
+  }
   [[nodiscard]] float* output(int64_t index) const {
     return work.outputs + index * layout.down.outputs();
   }
@@ -94,6 +97,8 @@ struct Kernels {
   void (*combine)(const Wave& wave, int index);
   void (*clear)(const Matrix& out, int token);
   void (*logits)(const LayerSpec& spec, const RoutingJob& job, int first_token, int first_expert);
+  /// Rewrites a slot's finished intermediate for the down product. Null where that needs nothing.
+  void (*encode_hidden)(const Wave& wave, const Team& team, int member);
 };
 
 /// Those that this CPU can run, the fastest first.

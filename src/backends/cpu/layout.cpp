@@ -1,6 +1,10 @@
 #include "backends/cpu/layout.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cfloat>
+#include <cmath>
+#include <span>
 #include <vector>
 
 #include "device/transfer.hpp"
@@ -106,6 +110,30 @@ void pack_matrix(const PackedMatrix& layout, std::vector<RowPacker<kFormat>> par
   }
 }
 
+/// Goes by a sample of the rows.
+void pack_influence(const Matrix& codes, int block, std::span<std::byte> influence) {
+  constexpr int kSampleRows = 64;
+  std::array<float, 16> square_of;
+  for (size_t code = 0; code < square_of.size(); ++code)
+    square_of[code] = decode_e2m1(code) * decode_e2m1(code);
+  std::vector<float> squares(influence.size());
+  for (int64_t row = 0; row < codes.rows; row += ceil_div(codes.rows, kSampleRows)) {
+    for (int64_t byte = 0; byte < codes.columns; ++byte) {
+      const auto pair = read_element<uint8_t>(codes, row, byte);
+      squares[2 * byte] += square_of[pair & 0xF];
+      squares[2 * byte + 1] += square_of[pair >> 4];
+    }
+  }
+  for (size_t first = 0; first < squares.size(); first += block) {
+    const float largest =
+        std::max(std::ranges::max(std::span(squares).subspan(first, block)), FLT_MIN);
+    for (size_t column = first; column < first + block; ++column) {
+      influence[column] =
+          static_cast<std::byte>(kFullInfluence * std::sqrt(squares[column] / largest));
+    }
+  }
+}
+
 template <Format kFormat>
 void pack_matrices(const LayerSpec& spec, const ExpertWeights& weights, std::byte* packed) {
   using Parts = std::vector<RowPacker<kFormat>>;
@@ -114,6 +142,8 @@ void pack_matrices(const LayerSpec& spec, const ExpertWeights& weights, std::byt
               spec.activation.gated() ? Parts{weights.gate, weights.up} : Parts{weights.up},
               spec.intermediate, packed);
   pack_matrix(layout.down, Parts{weights.down}, spec.hidden, packed);
+  pack_influence(weights.down.codes, block_size(kFormat),
+                 {packed + layout.influence_offset(), packed + layout.bytes()});
 }
 
 }  // namespace

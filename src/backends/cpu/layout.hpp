@@ -10,7 +10,9 @@
 //     for each 8 columns:
 //       uint32_t codes[64]  the even columns' codes in the low half, and the odd ones' above
 //
-// A panel of the first product holds 32 gate rows and then the same 32 up rows.
+// A panel of the first product holds 32 gate rows and then the same 32 up rows. An expert ends with
+// a byte for each column of the down matrix, its influence: the norm of its codes, over the largest
+// such norm in its block.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +27,7 @@ inline constexpr int kPanelRows = 64;
 inline constexpr int kGroupColumns = 8;
 inline constexpr int kGroupBytes = kPanelRows * sizeof(uint32_t);
 inline constexpr int kColumnMultiple = 32;
+inline constexpr float kFullInfluence = 255;
 
 /// A block's scale, relative to its row's factor, has the BF16 bits of 1 less drop << kDropShift.
 template <Format kFormat>
@@ -67,7 +70,8 @@ struct PackedExpert {
       : gate_up(spec, 0, spec.intermediate, spec.activation.gated(), spec.hidden),
         down(spec, gate_up.end(), spec.hidden, false, spec.intermediate) {}
 
-  [[nodiscard]] size_t bytes() const { return down.end(); }
+  [[nodiscard]] size_t influence_offset() const { return down.end(); }
+  [[nodiscard]] size_t bytes() const { return down.end() + round_up(down.columns, kAlignment); }
 };
 
 void pack_expert(const LayerSpec& spec, const ExpertWeights& weights, std::byte* packed);

@@ -20,6 +20,22 @@ constexpr int twice_e2m1(int code) {
   return (code & 8) != 0 ? -magnitude : magnitude;
 }
 
+/// One of each byte's two codes, as a signed byte of twice its value.
+HWY_INLINE Words doubled_codes(Words codes, bool high_nibbles) {
+  static constexpr auto kValues = make_table<uint8_t, 16>(twice_e2m1);
+  const auto bytes = hn::BitCast(kBytes, high_nibbles ? hn::ShiftRight<4>(codes) : codes);
+  return hn::BitCast(kWords, hn::TableLookupBytes(hn::LoadDup128(kBytes, kValues.data()),
+                                                  hn::And(bytes, hn::Set(kBytes, 0xF))));
+}
+
+/// A vector of rows' scales for one block, relative to their factors, times a power of two.
+template <Format kFormat>
+HWY_INLINE Floats block_scales(const uint8_t* drops, float unit) {
+  const Words drop = hn::PromoteTo(kWords, hn::LoadU(hn::Rebind<uint8_t, WordTag>(), drops));
+  const Words top = hn::Set(kWords, std::bit_cast<Word>(unit));
+  return hn::BitCast(kFloats, hn::Sub(top, hn::ShiftLeft<16 + kDropShift<kFormat>>(drop)));
+}
+
 /// FP32 multiply-adds, which every instruction set has.
 struct Fp32Arithmetic {
   static constexpr int kWordColumns = 1;
@@ -28,19 +44,13 @@ struct Fp32Arithmetic {
   class Decoder {
    public:
     HWY_INLINE void start_block(const uint8_t* drops) {
-      const Words drop = hn::PromoteTo(kWords, hn::LoadU(hn::Rebind<uint8_t, WordTag>(), drops));
       // A doubled code in a lane's top byte is 2^25 times too large.
-      const Words top = hn::Set(kWords, std::bit_cast<Word>(0x1p-25F));
-      scale_ = hn::BitCast(kFloats, hn::Sub(top, hn::ShiftLeft<16 + kDropShift<kFormat>>(drop)));
+      scale_ = block_scales<kFormat>(drops, 0x1p-25F);
     }
 
     [[nodiscard]] HWY_INLINE Words word(Words codes, int column) const {
-      static constexpr auto kValues = make_table<uint8_t, 16>(twice_e2m1);
       const int nibble = column / 2 + column % 2 * 4;
-      const auto bytes = hn::BitCast(kBytes, nibble % 2 == 0 ? codes : hn::ShiftRight<4>(codes));
-      const Words values =
-          hn::BitCast(kWords, hn::TableLookupBytes(hn::LoadDup128(kBytes, kValues.data()),
-                                                   hn::And(bytes, hn::Set(kBytes, 0xF))));
+      const Words values = doubled_codes(codes, /*high_nibbles=*/nibble % 2 != 0);
       const auto integers = hn::BitCast(hn::RebindToSigned<WordTag>(), at_top(values, nibble / 2));
       return hn::BitCast(kWords, hn::Mul(hn::ConvertTo(kFloats, integers), scale_));
     }

@@ -59,6 +59,20 @@ class Tile {
   Floats sums_[kVectors * kSlots];  // NOLINT(*-avoid-c-arrays): std::array loses their alignment.
 };
 
+constexpr int kTileSlots = 6;
+constexpr auto kTileIndices = std::make_integer_sequence<int, kTileSlots>();
+
+/// How many of a team's slots fill no whole tile, or else the first tile's.
+constexpr int leading_slots(int slots) { return (slots - 1) % kTileSlots + 1; }
+
+/// The Multiplier's function for those slots.
+template <class Multiplier, Format kFormat, int... kIndices>
+auto lead_for(int slots, std::integer_sequence<int, kIndices...> /*indices*/) {
+  static constexpr std::array kAlone{&Multiplier::template lead<kFormat, false, kIndices + 1>...};
+  static constexpr std::array kFollowed{&Multiplier::template lead<kFormat, true, kIndices + 1>...};
+  return (slots > kTileSlots ? kFollowed : kAlone)[leading_slots(slots) - 1];
+}
+
 /// The first few slots of a team multiply weights as they are decoded, which is all that a small
 /// team needs. For a larger team the weights are kept, and the other slots take them in full tiles.
 /// Either way a slot's sums take the same steps, so its bits do not depend on its team.
@@ -71,10 +85,8 @@ class VectorMultiplier {
 
   template <Format kFormat>
   void multiply(const Product& product) {
-    const int leading = (product.slots - 1) % kTileSlots + 1;
-    constexpr auto kCounts = std::make_integer_sequence<int, kTileSlots>();
-    const auto lead = product.slots > kTileSlots ? leaders<kFormat, true>(kCounts)[leading - 1]
-                                                 : leaders<kFormat, false>(kCounts)[leading - 1];
+    const int leading = leading_slots(product.slots);
+    const auto lead = lead_for<VectorMultiplier, kFormat>(product.slots, kTileIndices);
     // The followers' steps share out the fetching of a later chunk, so that nothing waits for it.
     constexpr int kChunkBytes = bytes_of_columns(kFormat, kChunkWords * Arithmetic::kWordColumns);
     const int tiles = (product.slots - leading) / kTileSlots * (kPanelRows / kTileRows);
@@ -86,23 +98,6 @@ class VectorMultiplier {
         follow(chunk, first, slot, ahead);
       }
     });
-  }
-
- private:
-  static constexpr int kTileSlots = 6;
-  static constexpr int kTileVectors = HWY_REGISTERS / 8;
-  static constexpr int kTileRows = kTileVectors * kLanes;
-
-  struct Prefetcher {
-    const uint8_t* next;
-    int64_t bytes_per_step;
-
-    HWY_INLINE void step() { hwy::Prefetch(std::exchange(next, next + bytes_per_step)); }
-  };
-
-  template <Format kFormat, bool kKeep, int... kIndices>
-  static constexpr auto leaders(std::integer_sequence<int, kIndices...> /*indices*/) {
-    return std::array{&lead<kFormat, kKeep, kIndices + 1>...};
   }
 
   template <Format kFormat, bool kKeep, int kSlots>
@@ -123,6 +118,17 @@ class VectorMultiplier {
       tile.store();
     }
   }
+
+ private:
+  static constexpr int kTileVectors = HWY_REGISTERS / 8;
+  static constexpr int kTileRows = kTileVectors * kLanes;
+
+  struct Prefetcher {
+    const uint8_t* next;
+    int64_t bytes_per_step;
+
+    HWY_INLINE void step() { hwy::Prefetch(std::exchange(next, next + bytes_per_step)); }
+  };
 
   HWY_INLINE void follow(const Product& chunk, bool first, int64_t first_slot, Prefetcher& ahead) {
     const Word* activations = chunk.activations + first_slot * kChunkWords;

@@ -42,7 +42,7 @@ template <class Multiplier, class Finish>
 HWY_INLINE void multiply_panels(const Wave& wave, const Task& task, const PackedMatrix& matrix,
                                 const Operands& operands, Finish finish) {
   const Team& team = task.team;
-  const std::byte* expert = wave.job.packed + team.expert * wave.layout.bytes();
+  const std::byte* expert = wave.expert_of(team);
   alignas(64) std::array<float, size_t{kTeamSlots} * kPanelRows> sums;
   Multiplier multiplier(team.size);
   for (int panel = task.first_panel; panel < task.first_panel + task.panels; ++panel) {
