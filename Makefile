@@ -64,12 +64,12 @@ test-hosts: | .venv/bin/uv
 test-install: .venv/test.installed
 	pytest tests/install
 
-## The host code's tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+## The library's and the binding's tests under AddressSanitizer and UndefinedBehaviorSanitizer.
 ## A fork in mid-call is left out: the child can inherit a held lock of the sanitizer's allocator.
 sanitize: .venv/test.installed
 	$(call configure,sanitize,-DMOE4_TESTS=ON -DMOE4_CUDA=OFF -DCMAKE_BUILD_TYPE=Sanitize \
-	  "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
-	$(call compile,sanitize)
+	  "-DCMAKE_CXX_FLAGS=-Og -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all")
+	$(call compile,sanitize) --target moe4_tests moe4_conformance _native
 	GTEST_FILTER='-*Heavy*:*ForkInMidCall' ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitize/python \

@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Optimising the tests' own code further would take longer than it saves.
+add_compile_options(-Og)
+
 add_executable(moe4_tests)
 moe4_add_folders(moe4_tests .)
 target_link_libraries(moe4_tests PRIVATE moe4 moe4_internal nlohmann_json::nlohmann_json
